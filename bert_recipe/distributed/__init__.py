@@ -1,0 +1,1 @@
+"""The only code that imports Horovod. One process is a world of size 1."""
