@@ -8,6 +8,10 @@ class UserError(ValueError):
     """A mistake that the user can mend. The message names the file or flag, the values and the remedy."""
 
 
+class SharedError(UserError):
+    """A `UserError` that every rank raises, so that one of them is enough to report it."""
+
+
 def suggestion(word: str, choices: Iterable[str], prefix: str = "") -> str:
     """Returns " Did you mean ...?" for the choice nearest to `word`, or "" if none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)

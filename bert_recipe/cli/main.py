@@ -13,7 +13,7 @@ from typing import NoReturn
 from bert_recipe import __version__
 from bert_recipe.cli import console
 from bert_recipe.cli.flags import Flags
-from bert_recipe.errors import UserError, suggestion
+from bert_recipe.errors import SharedError, UserError, suggestion
 
 COMMANDS = {
     "pretrain": "Pre-train BERT on records (run_pretraining.py).",
@@ -54,7 +54,7 @@ def launch(name: str, argv: Sequence[str] | None = None) -> NoReturn:
     try:
         run_command(name, sys.argv[1:] if argv is None else argv)
     except UserError as error:
-        console.fail(str(error))
+        console.fail(str(error), shared=isinstance(error, SharedError))
     except KeyboardInterrupt:
         console.fail("Interrupted.", status=130)
     sys.exit(0)

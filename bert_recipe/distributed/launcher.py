@@ -1,0 +1,29 @@
+"""What the launcher's environment says about this process. Known before TensorFlow is imported."""
+
+import os
+from typing import NamedTuple
+
+
+class Placement(NamedTuple):
+    launcher: str
+    rank: int
+    size: int
+
+
+# Slurm comes last, because the other launchers often run inside one of its steps.
+_VARIABLES = (
+    ("horovodrun", "HOROVOD_RANK", "HOROVOD_SIZE"),
+    ("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("mpiexec", "PMI_RANK", "PMI_SIZE"),
+    ("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+
+
+def placement() -> Placement | None:
+    """This process's place in a launched job, or None if it was started by hand."""
+    for launcher, rank, size in _VARIABLES:
+        if rank in os.environ and size in os.environ:
+            found = Placement(launcher, int(os.environ[rank]), int(os.environ[size]))
+            # A lone Slurm task is a shell or a script, not a request for Horovod.
+            return None if launcher == "srun" and found.size == 1 else found
+    return None

@@ -1,0 +1,123 @@
+"""The ranks of a job and their collectives. Without Horovod, each collective returns its input.
+
+TensorFlow is imported where it is used, so that code which only reads records does not wait for it.
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from bert_recipe.distributed import launcher, watchdog
+from bert_recipe.errors import SharedError, UserError
+
+Tensor = Any
+
+
+class World:
+    """Every rank must call the same collectives in the same order."""
+
+    def __init__(self, hvd: ModuleType | None = None) -> None:
+        self.hvd: Any = hvd
+        self.rank: int = hvd.rank() if hvd else 0
+        self.size: int = hvd.size() if hvd else 1
+        self.local_rank: int = hvd.local_rank() if hvd else 0
+        self.local_size: int = hvd.local_size() if hvd else 1
+
+    @property
+    def is_chief(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, tensor: Tensor, name: str) -> Tensor:
+        return self._allreduce(tensor, "Sum", name)
+
+    def minimum(self, tensor: Tensor, name: str) -> Tensor:
+        return self._allreduce(tensor, "Min", name)
+
+    def maximum(self, tensor: Tensor, name: str) -> Tensor:
+        return self._allreduce(tensor, "Max", name)
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """Rank 0's value. For eager code."""
+        return self.hvd.broadcast(tensor, root_rank=0) if self.size > 1 else tensor
+
+    def gather(self, rows: np.ndarray) -> np.ndarray:
+        """The ranks' arrays joined along the first axis, on the host, so that no GPU queue is drained."""
+        if self.size == 1:
+            return rows
+        import tensorflow as tf
+
+        with tf.device("CPU:0"):
+            return self.hvd.allgather(tf.convert_to_tensor(rows)).numpy()
+
+    def gather_json(self, value: Any) -> list[Any]:
+        """Each rank's value, in rank order."""
+        line = np.frombuffer(json.dumps(value).encode() + b"\n", np.uint8)
+        return [json.loads(text) for text in self.gather(line).tobytes().splitlines()]
+
+    def from_chief(self, value: Any) -> Any:
+        return self.gather_json(value if self.is_chief else None)[0]
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Raises a `UserError` of any rank on all of them. The block must hold no collective."""
+        message = None
+        try:
+            yield
+        except UserError as error:
+            message = str(error)
+        watchdog.beat()
+        raise_first(self.gather_json(message))
+
+    def _allreduce(self, tensor: Tensor, operation: str, name: str) -> Tensor:
+        if self.size == 1:
+            return tensor
+        # Ranks match collectives by name, and a graph's scopes depend on what else a rank has traced.
+        return self.hvd.allreduce(tensor, op=getattr(self.hvd, operation), name=name, ignore_name_scope=True)
+
+
+def raise_first(messages: Sequence[str | None]) -> None:
+    """Raises the first of the ranks' error messages, if there is one."""
+    for rank, message in enumerate(messages):
+        if message is not None:
+            raise SharedError(f"{message} (On rank {rank}.)" if rank else message)
+
+
+def join(stall_timeout_secs: float, *, horovod: bool | None = None, **init_options: Any) -> World:
+    """Initialises Horovod if a launcher started this process, or if `horovod` is true."""
+    placement = launcher.placement()
+    if horovod is False and placement and placement.size > 1:
+        raise UserError(f"--nohorovod would run {placement.size} lone copies under {placement.launcher}.")
+    if not (horovod or (placement and horovod is None)):
+        return World()
+
+    for name, value in {
+        # Fusion depends on timing, which changes the order of a sum from run to run.
+        "HOROVOD_FUSION_THRESHOLD": 0,
+        "HOROVOD_STALL_CHECK_TIME_SECONDS": max(1, round(stall_timeout_secs / 4)),
+        "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": max(1, round(stall_timeout_secs)),
+        # Also bounds how much later than the others a rank may start.
+        "HOROVOD_GLOO_TIMEOUT_SECONDS": max(1, round(min(stall_timeout_secs, 300))),
+    }.items():
+        os.environ.setdefault(name, str(value))
+    hvd = import_horovod()
+    hvd.init(**init_options)
+    if placement and hvd.size() != placement.size:
+        raise UserError(
+            f"{placement.launcher} started {placement.size} ranks, but Horovod sees {hvd.size()}. "
+            "Launch with horovodrun, or build it with MPI: bert-recipe install-horovod --mpi"
+        )
+    return World(hvd)
+
+
+def import_horovod() -> ModuleType:
+    try:
+        import horovod.tensorflow as hvd
+    except Exception as error:  # A library built for another TensorFlow fails in many ways.
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise UserError(f"Horovod does not load ({cause}). Run: bert-recipe install-horovod") from None
+    return hvd
