@@ -1,0 +1,149 @@
+"""What a folder of records holds and how it was made. It is written last, so it also marks the folder whole.
+
+The layout is `manifest.json`, `vocab.txt`, and a folder of shards for each split.
+"""
+
+import dataclasses
+import json
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from bert_recipe import files
+from bert_recipe.errors import UserError
+
+__all__ = ["MANIFEST_NAME", "VOCAB_NAME", "Manifest", "SplitSummary", "find_manifest", "read_manifest"]
+
+logger = logging.getLogger(__name__)
+
+MANIFEST_NAME = "manifest.json"
+VOCAB_NAME = "vocab.txt"
+FORMAT_VERSION = 1
+_FORMAT = "bert-recipe records"  # Tells our manifest.json from another program's.
+
+
+@dataclasses.dataclass(frozen=True)
+class SplitSummary:
+    documents: int
+    records: int
+    tokens: int  # In the records: with [CLS] and [SEP], without padding.
+    random_pairs: int
+    shards: dict[str, int]  # File name -> records.
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    folder: str  # Where it was found. Not stored, so the folder can be moved.
+    max_seq_length: int
+    max_predictions_per_seq: int
+    vocab_size: int
+    do_lower_case: bool
+    masked_lm_prob: float
+    do_whole_word_mask: bool
+    short_seq_prob: float
+    dupe_factor: int
+    random_seed: int
+    splits: dict[str, SplitSummary]
+
+    @property
+    def path(self) -> str:
+        return os.path.join(self.folder, MANIFEST_NAME)
+
+    @property
+    def vocab_file(self) -> str:
+        return os.path.join(self.folder, VOCAB_NAME)
+
+    def save(self) -> None:
+        content = {"format": _FORMAT, "format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        del content["folder"]
+        files.write_atomically(self.path, json.dumps(content, indent=2) + "\n")
+
+    def check(self, paths_with_record_counts: Mapping[str, int]) -> None:
+        """Refuses a shard with another count than it was written with, and warns of absent or alien ones.
+
+        Paths outside this manifest's folders are passed over.
+        """
+        by_folder: dict[str, dict[str, int]] = {}
+        for path, count in paths_with_record_counts.items():
+            folder, name = os.path.split(path)
+            by_folder.setdefault(_canonical(folder), {})[name] = count
+        for split, summary in self.splits.items():
+            folder = os.path.join(self.folder, split)
+            if given := by_folder.get(_canonical(folder)):
+                self._check_folder(folder, given, summary.shards)
+
+    def _check_folder(self, folder: str, given: Mapping[str, int], listed: Mapping[str, int]) -> None:
+        for name, count in given.items():
+            if listed.get(name, count) != count:
+                raise UserError(
+                    f"{os.path.join(folder, name)} has {count:,} records, but {self.path} says "
+                    f"{listed[name]:,}. Copy or create it again."
+                )
+        if missing := sorted(listed.keys() - given.keys()):
+            logger.warning(
+                "%d of the %d shards that %s lists for %s are missing or left out, such as %s.",
+                *(len(missing), len(listed), self.path, folder, missing[0]),
+            )
+        if unlisted := sorted(given.keys() - listed.keys()):
+            logger.warning(
+                "%s does not list %s, which may have been made with another vocabulary.",
+                *(self.path, os.path.join(folder, unlisted[0])),
+            )
+
+
+def find_manifest(record_file_or_folder: str | os.PathLike[str]) -> Manifest | None:
+    """The manifest for a shard, a split's folder or the folder above it. Records need not have one."""
+    path = os.fspath(record_file_or_folder)
+    if files.is_remote(path):
+        folder = os.path.dirname(path) if path.endswith(".tfrecord") else path.rstrip("/")
+    else:
+        folder = _canonical(os.path.dirname(path) if os.path.isfile(path) else path)
+    parent, split = os.path.split(folder)
+    if split in ("train", "eval") and (manifest := read_manifest(parent)) and split in manifest.splits:
+        return manifest
+    return None if os.path.isfile(path) else read_manifest(folder)
+
+
+def read_manifest(folder: str | os.PathLike[str]) -> Manifest | None:
+    """The manifest that lies in `folder` itself."""
+    path = os.path.join(folder, MANIFEST_NAME)
+    if not _exists(path):
+        return None
+    content = files.read_json(path)
+    if not isinstance(content, dict) or content.pop("format", None) != _FORMAT:
+        return None
+    version = content.pop("format_version", None)
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, and this bert-recipe reads up to {FORMAT_VERSION}. "
+            "Upgrade bert-recipe, or create the records again."
+        )
+    try:
+        splits = {name: _build(SplitSummary, split) for name, split in content["splits"].items()}
+        return _build(Manifest, content | {"folder": os.fspath(folder), "splits": splits})
+    except (AttributeError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged (at {error}). Copy it again, or delete it.") from None
+
+
+def _build(cls: Any, content: Mapping[str, Any]) -> Any:
+    fields = dataclasses.fields(cls)
+    for field in fields:
+        kind: Any = (int, float) if field.type is float else getattr(field.type, "__origin__", field.type)
+        if not isinstance(content[field.name], kind):
+            raise KeyError(field.name)
+    return cls(**{field.name: content[field.name] for field in fields})
+
+
+def _canonical(folder: str) -> str:
+    return folder.rstrip("/") if files.is_remote(folder) else os.path.realpath(folder)
+
+
+def _exists(path: str) -> bool:
+    if not files.is_remote(path):
+        return os.path.isfile(path)
+    try:
+        files.read_bytes(path)
+    except UserError:
+        return False
+    return True

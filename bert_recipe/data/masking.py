@@ -1,0 +1,82 @@
+"""Chooses and hides the tokens that the model must predict (Devlin et al., 2019, section 3.1)."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bert_recipe.data.vocabulary import CLS, CONTINUATION, MASK, PAD, SEP, SPECIAL_TOKENS, Vocabulary
+
+__all__ = ["Masker"]
+
+_MASKED_SHARE = 0.8
+_REPLACED_SHARE = 0.1  # The other targets stay as they are.
+
+
+class Masker:
+    """Masks examples. The result depends only on the tokens and on the state of the generator."""
+
+    def __init__(
+        self, vocab: Sequence[str], masked_lm_prob: float, max_predictions: int, whole_word: bool = False
+    ) -> None:
+        Vocabulary(tuple(vocab)).require(MASK)
+        self._masked_lm_prob = masked_lm_prob
+        self._max_predictions = max_predictions
+        self._mask_id = vocab.index(MASK)
+        self._can_be_target = np.array([piece not in (PAD, CLS, SEP) for piece in vocab])
+        self._joins_previous = np.array([whole_word and piece.startswith(CONTINUATION) for piece in vocab])
+        self._replacements = np.flatnonzero([piece not in ("", *SPECIAL_TOKENS) for piece in vocab])
+
+    def mask(
+        self, token_ids: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Masks one unpadded example, which includes its [CLS] and [SEP].
+
+        Returns the masked ids, the targets' positions in rising order, and the ids that stood there.
+        """
+        masked_ids, is_target = self.mask_batch(token_ids[None], np.array([len(token_ids)]), rng)
+        positions = np.flatnonzero(is_target)
+        return masked_ids[0], positions, token_ids[positions]
+
+    def mask_batch(
+        self, token_ids: np.ndarray, lengths: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Masks padded examples. Returns the masked ids and where the targets are, both [batch, width]."""
+        is_target = self._choose_targets(token_ids, lengths, rng)
+        originals = token_ids[is_target]
+        draws = rng.random(len(originals))
+        shown = np.where(draws < _MASKED_SHARE, self._mask_id, originals)
+        is_replaced = draws >= 1 - _REPLACED_SHARE
+        shown[is_replaced] = self._replacements[rng.integers(len(self._replacements), size=is_replaced.sum())]
+        masked_ids = token_ids.copy()
+        masked_ids[is_target] = shown
+        return masked_ids, is_target
+
+    def _choose_targets(
+        self, token_ids: np.ndarray, lengths: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Takes words in random order, passing over those that no longer fit in an example's quota.
+
+        Without whole-word masking, each piece counts as a word.
+        """
+        batch, width = token_ids.shape
+        is_text = self._can_be_target[token_ids] & (np.arange(width) < lengths[:, None])
+        continues = self._joins_previous[token_ids] & is_text
+        continues[:, 0] = False
+        continues[:, 1:] &= is_text[:, :-1]
+
+        # A word is known by the flat position of its first piece.
+        flat_positions = np.arange(batch * width).reshape(batch, width)
+        words = np.maximum.accumulate(np.where(continues, 0, flat_positions), axis=1)
+        order = rng.permuted(flat_positions, axis=1)
+        sizes = np.bincount(words[is_text], minlength=batch * width)[order]  # 0 where no word starts.
+
+        quota = np.clip(np.rint(lengths * self._masked_lm_prob), 1, self._max_predictions).astype(int)[
+            :, None
+        ]
+        is_chosen = np.zeros(batch * width, bool)
+        while (sizes := sizes * (sizes <= quota)).any():
+            taken = sizes * (sizes.cumsum(axis=1) <= quota)
+            is_chosen[order[taken > 0]] = True
+            quota -= taken.sum(axis=1, keepdims=True)
+            sizes -= taken
+        return is_chosen[words]

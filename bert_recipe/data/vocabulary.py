@@ -1,0 +1,82 @@
+"""A WordPiece vocabulary, from a file, a model's folder or the Hugging Face Hub."""
+
+import dataclasses
+import logging
+import os
+from pathlib import Path
+
+from bert_recipe import files, hub
+from bert_recipe.errors import UserError
+
+__all__ = ["CLS", "CONTINUATION", "MASK", "PAD", "SEP", "SPECIAL_TOKENS", "UNK", "Vocabulary", "load_vocab"]
+
+logger = logging.getLogger(__name__)
+
+SPECIAL_TOKENS = PAD, UNK, CLS, SEP, MASK = "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"
+CONTINUATION = "##"
+_FILE_NAMES = ("vocab.txt", "tokenizer.json")
+
+
+@dataclasses.dataclass(frozen=True)
+class Vocabulary:
+    pieces: tuple[str, ...] = dataclasses.field(repr=False)  # A piece's id is its position.
+    source: str = "the vocabulary"  # Names it in messages.
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    def require(self, *tokens: str) -> None:
+        if missing := [token for token in tokens if token not in self.pieces]:
+            raise UserError(
+                f"{self.source} has no {' or '.join(missing)}. A BERT vocabulary has a piece a line, "
+                f"among them {', '.join(SPECIAL_TOKENS)}. bert-recipe build-vocab makes one."
+            )
+
+    def is_cased(self) -> bool | None:
+        """Whether it was made from text that kept its capitals, or None if its script has no case."""
+        words = [piece for piece in self.pieces if piece.lower() != piece.upper() and piece[0] not in "[<"]
+        if not words:
+            return None
+        # Not "any", because uncased vocabularies get a few capitalised terms added by their users.
+        return sum(word != word.lower() for word in words) > 0.02 * len(words)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        files.write_atomically(path, "".join(f"{piece}\n" for piece in self.pieces))
+
+
+def load_vocab(source: str | os.PathLike[str]) -> Vocabulary:
+    """Reads a vocab.txt or a tokenizer.json, given its path, its folder or its model's name on the Hub."""
+    source = os.path.expanduser(source)
+    path = _locate(source)
+    pieces = _read_tokenizer_json(path) if path.lower().endswith(".json") else _read_lines(path)
+    return Vocabulary(tuple(pieces), source)
+
+
+def _locate(source: str) -> str:
+    if os.path.isdir(source):
+        found = next((path for name in _FILE_NAMES if (path := Path(source, name)).exists()), None)
+    elif hub.looks_like_model_name(source):
+        found = next(filter(None, (hub.fetch(source, name) for name in _FILE_NAMES)), None)
+    else:
+        return source
+    if found is None:
+        raise UserError(f"{source} has no {' or '.join(_FILE_NAMES)}. Name a BERT model or its vocabulary.")
+    return str(found)
+
+
+def _read_lines(path: str) -> list[str]:
+    # Only ASCII space is stripped: published vocabularies have U+2028 and its like as pieces.
+    pieces = [line.strip(" \t") for line in files.read_text(path).rstrip(" \t\n").split("\n")]
+    if "" in pieces[:-1]:
+        logger.warning("%s, line %d is blank, and takes up an id like any other.", path, pieces.index("") + 1)
+    return pieces
+
+
+def _read_tokenizer_json(path: str) -> list[str]:
+    content = files.read_json(path)
+    model = content.get("model") if isinstance(content, dict) else None
+    if not isinstance(model, dict) or "max_input_chars_per_word" not in model:  # Old files give no type.
+        raise UserError(f"{path} is not a WordPiece tokenizer. Name a BERT model or its vocab.txt.")
+    ids = model["vocab"] | {token["content"]: token["id"] for token in content.get("added_tokens", ())}
+    pieces = {index: piece for piece, index in ids.items()}
+    return [pieces.get(index, "") for index in range(max(pieces, default=-1) + 1)]
