@@ -1,0 +1,85 @@
+"""The edits that Horovod 0.28.1 needs on a current TensorFlow, Python, CMake and compiler."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Replaces the one match of the regular expression `pattern` in `file` with the plain text `text`."""
+
+    file: str
+    pattern: str
+    text: str
+
+
+# The libraries are found beside the installed package, so that one wheel serves any environment.
+_RELOCATABLE = """
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+set(CMAKE_INSTALL_RPATH
+    "$ORIGIN/../../tensorflow" "$ORIGIN/../../tensorflow/python" "$ORIGIN/../../nvidia/nccl/lib")
+"""
+
+_STREAM_HANDLE = """
+#include "xla/stream_executor/stream.h"
+namespace stream_executor::gpu {
+static GpuStreamHandle AsGpuStreamValue(Stream* stream) {
+  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);
+}
+}
+"""
+
+_EVERY_BUILD = (
+    # The XLA allreduce needs a header that TensorFlow's wheel lacks. Our collectives run outside XLA.
+    Patch("horovod/tensorflow/CMakeLists.txt", r"^.*xla_mpi_ops\.cc.*$", ""),
+    # With `reserve` the list of ranks stays empty, so under Gloo no rank is ever reported as stalled.
+    Patch("horovod/common/gloo/gloo_controller.cc", r"(?<=global_ranks_\.)reserve", "resize"),
+    # CMake 4 refuses projects that declare less than 3.5.
+    Patch("third_party/gloo/CMakeLists.txt", r"(?<=VERSION )2\.8\.12", "3.13"),
+    # Python 3.12 has no distutils, and horovodrun imports this file on every start.
+    Patch("horovod/runner/js_run.py", r"^from distutils.*$", "from shutil import which as find_executable"),
+    # horovodrun hands the working folder to the other hosts' shells unquoted.
+    Patch("horovod/runner/gloo_run.py", r"(?<=pwd=)os\.getcwd\(\)", "quote(os.getcwd())"),
+    Patch("CMakeLists.txt", r"(?<=^project\(horovod CXX\))$", _RELOCATABLE),
+    # Leaving out debug information and an unused second copy of Gloo shortens the build.
+    Patch("setup.py", r"'RelWithDebInfo'", "'Release'"),
+    Patch("setup.py", r"(?<='--config', config)\]", ", '--target', 'tensorflow']"),
+    # setuptools would fetch these itself, past pip's index settings, and the build uses none of them.
+    Patch("setup.py", r"^ *setup_requires=.*$", ""),
+)
+
+_CPU_BUILD = (
+    # Any nvcc on the machine would be enabled, and one that rejects the C++ compiler would stop the build.
+    Patch("CMakeLists.txt", r"^include\(CheckLanguage\)(?s:.*?)(?=^macro\(ADD_CUDA\))", ""),
+)
+
+_GPU_BUILD = (
+    # TensorFlow no longer exports this function. Left as a declaration, it fails only on loading.
+    Patch(
+        "horovod/tensorflow/mpi_ops.cc",
+        r"^// Forward declaration of AsGpuStreamValue(?s:.*?)(?=^#endif // HAVE_GPU)",
+        _STREAM_HANDLE,
+    ),
+    # The supported GPUs would be read from the first nvcc on the PATH, which may be another CUDA's.
+    Patch("cmake/build_utils.py", r"\['nvcc', cuda_nvcc\]", "[cuda_nvcc]"),
+    # nvcc cannot read GCC 14's standard library as C++11.
+    Patch("horovod/common/ops/cuda/CMakeLists.txt", r"(?<=^set\(CMAKE_CUDA_STANDARD )11", "17"),
+)
+
+
+def patches_for(gpu: bool) -> tuple[Patch, ...]:
+    return _EVERY_BUILD + (_GPU_BUILD if gpu else _CPU_BUILD)
+
+
+def apply_patches(source: Path, patches: Iterable[Patch]) -> None:
+    for patch in patches:
+        path = source / patch.file
+        content = path.read_text(encoding="utf-8")
+        matches = list(re.finditer(patch.pattern, content, re.MULTILINE))
+        if len(matches) != 1:
+            raise RuntimeError(f"{patch.file}: expected one match of {patch.pattern!r}, found {len(matches)}")
+        start, end = matches[0].span()
+        path.write_text(content[:start] + patch.text + content[end:], encoding="utf-8")
