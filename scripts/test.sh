@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Sets up .venv, then runs the tests.
+#
+# Usage: scripts/test.sh [--all] [pytest arguments]
+#
+# --all adds the tests that download a model or compare against PyTorch, and installs what they need.
+# Tests that read reference data are skipped unless BERT_RECIPE_TEST_DATA names its folder.
+set -euo pipefail
+source "$(dirname -- "$(readlink -f -- "$0")")/lib/common.sh"
+offer_help "$@"
+
+extras=dev
+options=(-n 2 --dist loadfile)
+for argument; do
+  if [[ $argument == --all ]]; then
+    extras=dev,peers
+    options=(-m '' "${options[@]}")
+  else
+    options+=("$argument")
+  fi
+done
+
+is_dry_run || "$REPO/scripts/setup.sh" --extras="$extras"
+activate_venv
+if [[ -n ${BERT_RECIPE_TEST_DATA:-} ]]; then
+  BERT_RECIPE_TEST_DATA=$(realpath -- "$BERT_RECIPE_TEST_DATA")
+fi
+cd "$REPO"
+become python -m pytest "${options[@]}"
