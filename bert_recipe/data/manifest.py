@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 MANIFEST_NAME = "manifest.json"
 VOCAB_NAME = "vocab.txt"
+SPLIT_NAMES = ("train", "eval")
 FORMAT_VERSION = 1
 _FORMAT = "bert-recipe records"  # Tells our manifest.json from another program's.
 
@@ -100,7 +101,7 @@ def find_manifest(record_file_or_folder: str | os.PathLike[str]) -> Manifest | N
     else:
         folder = _canonical(os.path.dirname(path) if os.path.isfile(path) else path)
     parent, split = os.path.split(folder)
-    if split in ("train", "eval") and (manifest := read_manifest(parent)) and split in manifest.splits:
+    if split in SPLIT_NAMES and (manifest := read_manifest(parent)) and split in manifest.splits:
         return manifest
     return None if os.path.isfile(path) else read_manifest(folder)
 

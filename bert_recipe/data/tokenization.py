@@ -4,7 +4,6 @@ The library's ready-made BERT pipeline does not: it reads "[SEP]" in text as the
 a final sigma like any other, drops private-use characters, and knows only an old Unicode's punctuation.
 """
 
-import logging
 import os
 import re
 from collections.abc import Iterable
@@ -15,8 +14,6 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 from bert_recipe.data.vocabulary import CONTINUATION, UNK, Vocabulary, load_vocab
 
 __all__ = ["BasicTokenizer", "Encoding", "FullTokenizer", "Vocabulary", "load_vocab"]
-
-logger = logging.getLogger(__name__)
 
 MAX_WORD_CHARACTERS = 100  # A longer word becomes [UNK].
 
@@ -68,9 +65,17 @@ class FullTokenizer:
     `vocab_file` is a `Vocabulary` or anything that `load_vocab` takes.
     """
 
-    def __init__(self, vocab_file: Vocabulary | str | os.PathLike[str], do_lower_case: bool = True) -> None:
+    def __init__(
+        self,
+        vocab_file: Vocabulary | str | os.PathLike[str],
+        do_lower_case: bool = True,
+        *,
+        check_case: bool = True,
+    ) -> None:
         self.vocabulary = vocab_file if isinstance(vocab_file, Vocabulary) else load_vocab(vocab_file)
         self.vocabulary.require(UNK)
+        if check_case:
+            self.vocabulary.check_case(do_lower_case)
         self.do_lower_case = do_lower_case
         self.inv_vocab = dict(enumerate(self.vocabulary.pieces))
         self.vocab = {piece: index for index, piece in self.inv_vocab.items()}
@@ -85,7 +90,6 @@ class FullTokenizer:
         )
         self._tokenizer.normalizer = self.basic_tokenizer.normalizer
         self._tokenizer.pre_tokenizer = self.basic_tokenizer.pre_tokenizer
-        self._warn_if_case_contradicts()
 
     def tokenize(self, text: str | bytes) -> list[str]:
         return self.encode(text.decode(errors="ignore") if isinstance(text, bytes) else text).tokens
@@ -103,14 +107,3 @@ class FullTokenizer:
     def ids(self, text: str) -> list[int]:
         """`encode(text).ids`, but quicker."""
         return self._tokenizer.encode(replace_surrogates(text)).ids
-
-    def _warn_if_case_contradicts(self) -> None:
-        if self.vocabulary.is_cased() != self.do_lower_case:
-            return
-        if self.do_lower_case:
-            fault = "is cased, but the text is lowered, so its capitalised pieces go unused"
-        else:
-            fault = "is uncased, but the text is not lowered, so words with capitals become [UNK]"
-        logger.warning(
-            "%s %s. Set --do_lower_case=%s.", self.vocabulary.source, fault, not self.do_lower_case
-        )

@@ -40,6 +40,16 @@ class Vocabulary:
         # Not "any", because uncased vocabularies get a few capitalised terms added by their users.
         return sum(word != word.lower() for word in words) > 0.02 * len(words)
 
+    def check_case(self, do_lower_case: bool) -> None:
+        """Warns if the setting contradicts the pieces."""
+        if self.is_cased() != do_lower_case:
+            return
+        if do_lower_case:
+            fault = "is cased, but the text is lowered, so its capitalised pieces go unused"
+        else:
+            fault = "is uncased, but the text is not lowered, so words with capitals become [UNK]"
+        logger.warning("%s %s. Set --do_lower_case=%s.", self.source, fault, not do_lower_case)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         files.write_atomically(path, "".join(f"{piece}\n" for piece in self.pieces))
 

@@ -1,0 +1,90 @@
+"""Chooses the two segments of each record, with the original's statistics.
+
+A document is cut into runs of whole sentences that just reach a target length. Each run is cut in two at a
+sentence end. Half of the time the second part is swapped for text of another document, and starts the
+next run.
+"""
+
+import bisect
+import random
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from bert_recipe.data.corpus.settings import RecordSettings
+from bert_recipe.data.corpus.store import PAIR, Split
+
+_SENTENCES_PER_TASK = 1 << 14
+_Pair = tuple[int, int, int, int, bool]
+
+
+class PairingTask(NamedTuple):
+    split: Split
+    documents: range
+    repeat: int
+
+
+def pairing_tasks(split: Split, repeats: int) -> Iterator[PairingTask]:
+    """Tasks of about equal work. They depend on the corpus alone, and each draws its own random numbers."""
+    for start, documents in split.documents.chunks():
+        task_numbers = documents["sentence_count"].cumsum() // _SENTENCES_PER_TASK
+        _, firsts, counts = np.unique(task_numbers, return_index=True, return_counts=True)
+        for first, count in zip((start + firsts).tolist(), counts.tolist(), strict=True):
+            for repeat in range(repeats):
+                yield PairingTask(split, range(first, first + count), repeat)
+
+
+def make_pairs(task: PairingTask, settings: RecordSettings) -> np.ndarray:
+    seed = f"pairs {settings.random_seed} {task.split.name} {task.documents.start} {task.repeat}"
+    pairer = _Pairer(task.split, settings, random.Random(seed))
+    return np.fromiter((pair for document in task.documents for pair in pairer.pairs(document)), PAIR)
+
+
+class _Pairer:
+    def __init__(self, split: Split, settings: RecordSettings, rng: random.Random) -> None:
+        self._split = split
+        self._document_count = len(split.documents)
+        self._max_length = settings.max_pair_length
+        self._short_seq_prob = settings.short_seq_prob
+        self._rng = rng
+
+    def pairs(self, document: int) -> Iterator[_Pair]:
+        first_sentence, count = self._sentences_of(document)
+        starts = self._split.sentence_starts.read(first_sentence, first_sentence + count + 1).tolist()
+        target = self._max_length
+        if self._rng.random() < self._short_seq_prob:
+            target = self._rng.randint(2, self._max_length)
+        first = 0
+        while first < count:
+            stop = min(bisect.bisect_left(starts, starts[first] + target), count)
+            middle = self._rng.randrange(first + 1, stop) if stop - first > 1 else stop
+            a_length = starts[middle] - starts[first]
+            is_random = middle == stop or self._rng.random() < 0.5
+            if is_random:
+                b_start, b_length = self._segment_of_another(document, target - a_length)
+            else:
+                b_start, b_length = starts[middle], starts[stop] - starts[middle]
+            a_length, b_length = _shorten(a_length, b_length, self._max_length)
+            # A loses its start and B its end, so a true B always follows A without a gap.
+            yield starts[middle] - a_length, a_length, b_start, b_length, is_random
+            first = middle if is_random else stop
+
+    def _segment_of_another(self, document: int, target: int) -> tuple[int, int]:
+        """The start and length of one sentence, with as many more as it takes to reach `target`."""
+        other = (document + self._rng.randrange(1, self._document_count)) % self._document_count
+        first_sentence, count = self._sentences_of(other)
+        first = first_sentence + self._rng.randrange(count)
+        stop = min(first_sentence + count, first + max(target, 1))  # Each sentence has a token at least.
+        starts = self._split.sentence_starts.read(first, stop + 1).data
+        end = bisect.bisect_left(starts, starts[0] + target, 1, len(starts) - 1)
+        return starts[0], starts[end] - starts[0]
+
+    def _sentences_of(self, document: int) -> tuple[int, int]:
+        return self._split.documents.read(document, document + 1).item()
+
+
+def _shorten(a_length: int, b_length: int, limit: int) -> tuple[int, int]:
+    """The lengths that remain after taking tokens from whichever is longer until the two fit."""
+    a_length = min(a_length, max(limit - b_length, (limit + 1) // 2))
+    return a_length, min(b_length, limit - a_length)
