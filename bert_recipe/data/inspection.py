@@ -74,8 +74,8 @@ def describe_records(
         vocabulary = vocabulary or load_vocab(manifest.vocab_file)
     if vocabulary and largest_id >= len(vocabulary):
         raise UserError(
-            f"The records hold id {largest_id:,}, but {vocabulary.source} has only {len(vocabulary):,} pieces. "
-            "Give --vocab_file the vocabulary that they were made with."
+            f"The records hold id {largest_id:,}, but {vocabulary.source} has only {len(vocabulary):,} "
+            "pieces. Give --vocab_file the vocabulary that they were made with."
         )
 
     lines = [", ".join(sources), *(f"  {name:<15}{value}" for name, value in rows)]

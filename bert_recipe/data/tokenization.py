@@ -18,7 +18,8 @@ __all__ = ["BasicTokenizer", "Encoding", "FullTokenizer", "Vocabulary", "load_vo
 MAX_WORD_CHARACTERS = 100  # A longer word becomes [UNK].
 
 _INVISIBLE = r"[\p{Cc}\p{Cf}\x{FFFD}&&[^\t\n\r]]"
-_FINAL_SIGMA = r"\p{Cased}\p{Case_Ignorable}*\K\x{3A3}(?!\p{Case_Ignorable}*\p{Cased})"
+_CASED = r"[\p{Cased}&&\P{Case_Ignorable}]"
+_FINAL_SIGMA = rf"{_CASED}\p{{Case_Ignorable}}*\K\x{{3A3}}(?!\p{{Case_Ignorable}}*{_CASED})"
 _STANDS_ALONE = (  # Punctuation, ASCII symbols and Chinese characters.
     r"\p{P}$+<=>^`|~"
     r"\x{3400}-\x{4DBF}\x{4E00}-\x{9FFF}\x{F900}-\x{FAFF}"
@@ -80,14 +81,13 @@ class FullTokenizer:
         self.inv_vocab = dict(enumerate(self.vocabulary.pieces))
         self.vocab = {piece: index for index, piece in self.inv_vocab.items()}
         self.basic_tokenizer = BasicTokenizer(do_lower_case)
-        self._tokenizer = Tokenizer(
-            models.WordPiece(
-                self.vocab,
-                unk_token=UNK,
-                max_input_chars_per_word=MAX_WORD_CHARACTERS,
-                continuing_subword_prefix=CONTINUATION,
-            )
+        self._wordpiece = models.WordPiece(
+            self.vocab,
+            unk_token=UNK,
+            max_input_chars_per_word=MAX_WORD_CHARACTERS,
+            continuing_subword_prefix=CONTINUATION,
         )
+        self._tokenizer = Tokenizer(self._wordpiece)
         self._tokenizer.normalizer = self.basic_tokenizer.normalizer
         self._tokenizer.pre_tokenizer = self.basic_tokenizer.pre_tokenizer
 
@@ -106,4 +106,8 @@ class FullTokenizer:
 
     def ids(self, text: str) -> list[int]:
         """`encode(text).ids`, but quicker."""
+        if text.isascii() and text.isalnum():  # One plain word, with nothing to clean or cut.
+            return [
+                token.id for token in self._wordpiece.tokenize(text.lower() if self.do_lower_case else text)
+            ]
         return self._tokenizer.encode(replace_surrogates(text)).ids

@@ -1,6 +1,8 @@
 """Documents to token ids, sentence by sentence."""
 
+import array
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -13,6 +15,7 @@ from bert_recipe.data.vocabulary import CONTINUATION, Vocabulary
 
 _MAX_CACHED_WORDS = 250_000
 _MAX_CACHED_WORD_CHARACTERS = 40
+_RUNS = re.compile(r"[A-Za-z0-9]+|.")
 
 
 class EncodedDocuments(NamedTuple):
@@ -25,14 +28,19 @@ def token_dtype(vocabulary: Vocabulary) -> np.dtype:
     return np.min_scalar_type(len(vocabulary))
 
 
-class _WordCache(dict[str, list[int]]):
+class _WordCache(dict[str, bytes]):
     """No token spans a space, so each distinct word goes through the tokenizer once. Most text is repeats."""
 
     def __init__(self, tokenizer: FullTokenizer) -> None:
         self._tokenizer = tokenizer
+        self._type_code = token_dtype(tokenizer.vocabulary).char
 
-    def __missing__(self, word: str) -> list[int]:
-        ids = self._tokenizer.ids(word)
+    def __missing__(self, word: str) -> bytes:
+        if word.isascii() and word.isprintable() and len(runs := _RUNS.findall(word)) > 1:
+            # Nor does a token span ASCII punctuation, and most new words are known ones with some attached.
+            ids = b"".join(map(self.__getitem__, runs))
+        else:
+            ids = array.array(self._type_code, self._tokenizer.ids(word)).tobytes()
         if len(word) <= _MAX_CACHED_WORD_CHARACTERS:
             if len(self) >= _MAX_CACHED_WORDS:
                 self.clear()
@@ -42,27 +50,29 @@ class _WordCache(dict[str, list[int]]):
 
 class DocumentEncoder:
     def __init__(self, tokenizer: FullTokenizer, language: str, max_sentence_length: int) -> None:
-        self._vocabulary = tokenizer.vocabulary
+        self._pieces = tokenizer.vocabulary.pieces
+        self._dtype = token_dtype(tokenizer.vocabulary)
         self._words = _WordCache(tokenizer)
         self._language = language
         self._max_sentence_length = max_sentence_length
 
     def encode(self, documents: Iterable[Document]) -> EncodedDocuments:
         """Leaves out sentences and documents that have no tokens."""
-        tokens: list[int] = []
+        tokens = bytearray()
         tokens_per_sentence: list[int] = []
         sentences_per_document = []
         for document in documents:
             sentences_before = len(tokens_per_sentence)
             for sentence in self._sentences(document):
                 # Not split(): it also cuts at control characters, which BERT deletes.
-                ids = list(itertools.chain.from_iterable(map(self._words.__getitem__, sentence.split(" "))))
+                ids = b"".join(map(self._words.__getitem__, sentence.split(" ")))
                 tokens += ids
-                tokens_per_sentence += self._lengths_that_fit(ids)
+                tokens_per_sentence += self._lengths_that_fit(np.frombuffer(ids, self._dtype))
             if count := len(tokens_per_sentence) - sentences_before:
                 sentences_per_document.append(count)
-        array = np.array(tokens, token_dtype(self._vocabulary))
-        return EncodedDocuments(array, tokens_per_sentence, sentences_per_document)
+        return EncodedDocuments(
+            np.frombuffer(tokens, self._dtype), tokens_per_sentence, sentences_per_document
+        )
 
     def _sentences(self, document: Document) -> Iterator[str]:
         for line in document.lines:
@@ -70,15 +80,14 @@ class DocumentEncoder:
                 passages(line) if document.lines_are_sentences else split_sentences(line, self._language)
             )
 
-    def _lengths_that_fit(self, ids: list[int]) -> list[int]:
+    def _lengths_that_fit(self, ids: np.ndarray) -> list[int]:
         """Cuts a sentence that no record could hold into parts that pair up, or most of it would be lost."""
         if len(ids) <= self._max_sentence_length:
-            return [len(ids)] if ids else []
-        pieces = self._vocabulary.pieces
+            return [len(ids)] if len(ids) else []
         cuts = [0]
         while (limit := cuts[-1] + self._max_sentence_length // 2) < len(ids):
             word_starts = (
-                at for at in range(limit, cuts[-1], -1) if not pieces[ids[at]].startswith(CONTINUATION)
+                at for at in range(limit, cuts[-1], -1) if not self._pieces[ids[at]].startswith(CONTINUATION)
             )
             cuts.append(next(word_starts, limit))
         return [end - start for start, end in itertools.pairwise([*cuts, len(ids)])]

@@ -36,6 +36,8 @@ class RecordFiles:
         self.paths = [_local_path(path) for path in paths]
         if len({path.resolve() for path in self.paths}) < len(self.paths):
             raise UserError(f"--output_file names a file twice: {self}. Give each shard its own name.")
+        if folder := next(filter(Path.is_dir, self.paths), None):
+            raise UserError(f"--output_file names the folder {folder}. Name a file, or use --output_dir.")
         self._scratch = self.paths[0].with_name(f".{self.paths[0].name}.scratch")
         # Beside their targets, which may be on different disks.
         self._partials = [path.with_name(f".{path.name}.partial") for path in self.paths]
@@ -47,8 +49,6 @@ class RecordFiles:
     def open(self, vocabulary: Vocabulary) -> Iterator[Path]:
         """Checks that nothing of value would be replaced, and gives a scratch folder."""
         for path in self.paths:
-            if path.is_dir():
-                raise UserError(f"--output_file names the folder {path}. Name a file, or use --output_dir.")
             if path.exists() and not _holds_records(path):
                 raise UserError(f"{path} exists and does not hold records. Choose another --output_file.")
             path.parent.mkdir(parents=True, exist_ok=True)

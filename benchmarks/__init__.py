@@ -1,0 +1,1 @@
+"""Measurements against other implementations. Run each as `python -m benchmarks.NAME`."""

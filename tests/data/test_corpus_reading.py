@@ -1,0 +1,180 @@
+"""Text in any layout, saved in any way, gives the records of the clean file. Bad text is named."""
+
+import bz2
+import gzip
+import json
+import logging
+import lzma
+import sys
+import textwrap
+
+import pyarrow.parquet
+import pytest
+
+from bert_recipe.data.corpus import Corpus
+from bert_recipe.data.corpus.documents import read_documents
+from bert_recipe.data.corpus.settings import MAX_DOCUMENT_CHARACTERS
+from bert_recipe.data.corpus.sources import find_sources
+from bert_recipe.errors import UserError
+from tests.data.corpora import as_text, create, make_documents, write
+
+DOCUMENTS = make_documents()
+CLEAN = as_text(DOCUMENTS)
+PROSE = [" ".join(document) for document in DOCUMENTS]
+PARAGRAPHS = [
+    [" ".join(document[:4]), " ".join(document[4:7]), " ".join(document[7:])] for document in DOCUMENTS
+]
+LAYOUTS = {
+    "sentences": CLEAN,
+    "paragraphs": as_text(PARAGRAPHS),
+    "paragraphs, one in each block": "\n\n".join(PROSE) + "\n",
+    "paragraphs, no blank lines": "\n".join(PROSE) + "\n",
+    "wrapped": as_text(textwrap.wrap(text, 72) for text in PROSE),
+    "wikiextractor": "".join(
+        '<doc id="1" url="u" title="Stone &amp; "river"">\nStone & "river"\n\n'
+        + "\n\n".join(lines)
+        + "\n\n</doc>\n"
+        for lines in PARAGRAPHS
+    ),
+    "jsonl": "".join(
+        json.dumps({"id": 1, "text": "\n".join(lines)}, ensure_ascii=False) + "\n" for lines in PARAGRAPHS
+    ),
+}
+WAYS_TO_SAVE = {
+    "clean": str.encode,
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "spaces on every line": lambda text: text.replace("\n", " \t\xa0\n").encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+    "blank lines around": lambda text: f"\n \n{text}\n\n\x1a".encode(),
+    "marks inside": lambda text: text.replace("\n", "\n\ufeff").encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "bz2": lambda text: bz2.compress(text.encode()),
+    "xz of UTF-16": lambda text: lzma.compress(text.encode("utf-16"), preset=0),
+}
+
+
+@pytest.fixture(scope="module")
+def clean_records(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clean")
+    return create(folder, write(folder / "text", CLEAN)).read_bytes()
+
+
+def read(*inputs, **options):
+    corpus = Corpus(tuple(map(str, inputs)), **options)
+    return [document.lines for document in read_documents(corpus, find_sources(corpus.inputs))]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_saved_in_every_way_gives_the_same_records(tmp_path, clean_records, layout, caplog):
+    caplog.set_level(logging.INFO)
+    for way, save in WAYS_TO_SAVE.items():
+        caplog.clear()
+        assert (
+            create(tmp_path, write(tmp_path / "my tëxt", save(LAYOUTS[layout]))).read_bytes() == clean_records
+        ), way
+        assert f"--layout={layout.partition(',')[0]}" in caplog.text, way
+
+
+def test_parquet_gives_the_same_records(tmp_path, clean_records, monkeypatch):
+    path = tmp_path / "data"
+    pyarrow.parquet.write_table(pyarrow.table({"body": [None, *PROSE]}), path, row_group_size=5)
+    assert create(tmp_path, path, text_key="body").read_bytes() == clean_records
+    with pytest.raises(UserError, match=r"no 'text' among \['body'\].*--text_key"):
+        read(path)
+    with pytest.raises(UserError, match="as Parquet"):
+        read(write(tmp_path / "cut", path.read_bytes()[:-20]))
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    with pytest.raises(UserError, match="pip install pyarrow"):
+        read(path)
+
+
+def test_files_folders_and_patterns_give_the_same_records(tmp_path, clean_records, caplog):
+    folder = tmp_path / "text [1]"
+    # Neither file ends with a blank line, and their documents still stay apart.
+    first = write(folder / "a/0.txt", as_text(DOCUMENTS[:5]).rstrip())
+    second = write(folder / "b/1.txt", as_text(DOCUMENTS[5:]).rstrip())
+    for name in ("README.md", ".hidden"):
+        write(folder / name, "Stone river.\nGreen stone.")
+    write(folder / "cover.png", b"\x89PNG\r\n\x1a\n" + bytes(range(256)))
+    (folder / "b/loop").symlink_to(folder)
+    for source in (folder, f"{first},{second},{first}", f"{tmp_path}/text*/[ab]/?.txt"):
+        assert create(tmp_path, source).read_bytes() == clean_records
+    assert "cover.png is not text" in caplog.text
+
+
+def test_legacy_text_needs_its_encoding_and_may_lie_beside_utf8(tmp_path, clean_records):
+    write(tmp_path / "in/0", as_text(DOCUMENTS[:5]))
+    write(tmp_path / "in/1", as_text(DOCUMENTS[5:]).encode("cp1252"))
+    assert create(tmp_path, tmp_path / "in", encoding="cp1252").read_bytes() == clean_records
+    with pytest.raises(UserError, match=r"in/1, line \d+: not valid utf-8.*--encoding"):
+        create(tmp_path, tmp_path / "in")
+
+
+def test_flags_overrule_what_is_detected(tmp_path):
+    path = write(tmp_path / "text", '{"text": "One. Two."}\n{"text": "Three."}\n\n{"text": "Four."}\n')
+    assert read(path) == [["One. Two."], ["Three."], ["Four."]]
+    for document_end, sizes in {"blank_line": [2, 1], "line": [1, 1, 1], "file": [3]}.items():
+        assert list(map(len, read(path, layout="sentences", document_end=document_end))) == sizes
+
+
+def test_in_a_folder_of_many_articles_each_file_is_a_document(tmp_path, clean_records):
+    for number, paragraphs in enumerate(PARAGRAPHS):
+        write(tmp_path / f"in/{number:02}.txt", ("\n\n" if number % 2 else "\n").join(paragraphs))
+    assert create(tmp_path, tmp_path / "in").read_bytes() == clean_records
+
+
+def test_json_may_hold_nulls_and_halves_of_characters(tmp_path, clean_records):
+    rows = [json.dumps({"text": text}) for text in (None, "", *(f"\ud83d{text}" for text in PROSE))]
+    assert create(tmp_path, write(tmp_path / "text", "\n".join(rows))).read_bytes() == clean_records
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"Fine.\r\n" * 30000 + b"caf\xe9\r\n", "line 30001: not valid utf-8"),
+        ("a\nb\n".encode("utf-16") + b"\x00\xd8a\x00", "line 3: not valid utf-16"),
+        ('{"text": "a"}\n\n{"text": "b\n', "line 3: not valid JSON"),
+        ('{"text": "a"}\n{"body": "b"}\n', r"line 2: no 'text' among \['body'\]"),
+        ('{"text": 5}\n', "line 1: 'text' is 5, not a string"),
+        ('[{"text": "a"}]', "line 1: not a JSON object.*array"),
+        (json.dumps([{"text": "a"}], indent=2), "line 1: not valid JSON.*array"),
+        (gzip.compress(CLEAN.encode())[:-30], "beyond line"),
+        (b"\x28\xb5\x2f\xfd\x00\x00", "zstd"),
+        (b"%PDF-1.7", "a PDF"),
+    ],
+    ids=lambda value: value if len(value) < 45 and isinstance(value, str) else "",
+)
+def test_bad_text_is_refused_with_its_file_and_line(tmp_path, content, message):
+    with pytest.raises(UserError, match=f"bad_file.*{message}"):
+        read(write(tmp_path / "bad_file", content))
+
+
+@pytest.mark.parametrize("line", ["word " * 200, "word " * 200 + "\n"], ids=["one line", "many lines"])
+def test_an_endless_document_is_refused_before_the_rest_is_read(tmp_path, line):
+    endless = (line * (MAX_DOCUMENT_CHARACTERS // len(line) + 200)).encode()
+    with pytest.raises(UserError, match=r"line 3: .* over 20,000,000 characters"):
+        read(write(tmp_path / "text", b"Short.\n\n" + endless + b"\n\xff"))
+
+
+def test_an_input_that_matches_nothing_or_an_unknown_encoding_is_named(tmp_path):
+    for source in (tmp_path / "*.txt", tmp_path / "absent", tmp_path):
+        with pytest.raises(UserError, match="No text files found at") as error:
+            read(source)
+        assert str(source) in str(error.value)
+    with pytest.raises(UserError, match="--encoding=klingon"):
+        read(tmp_path, encoding="klingon")
+
+
+def test_real_wikipedia_is_read_whole(shared):
+    path = shared / "data/wikipedia/wiki_00"
+    documents = read(path)
+    assert len(documents) == 27
+    # Each article has two tags and its title besides its text.
+    assert (
+        sum(map(len, documents)) == sum(bool(line.strip()) for line in path.read_text().split("\n")) - 3 * 27
+    )
