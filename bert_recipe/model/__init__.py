@@ -1,0 +1,1 @@
+"""The BERT encoder, its heads, and weights in and out."""

@@ -1,0 +1,89 @@
+"""The layers that BERT is made of, holding their variables under the original's names."""
+
+import dataclasses
+import hashlib
+import posixpath
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from bert_recipe.model import ops
+from bert_recipe.model.config import BertConfig
+
+__all__ = ["ModelOptions"]
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelOptions:
+    """How a model computes. Nothing here changes its variables' names or shapes."""
+
+    compute_dtype: tf.DType = tf.float32
+    # Layer-norm parameters are float32 regardless: they are few, and float16 is coarse near 1.
+    variable_dtype: tf.DType = tf.float32
+    seed: int = 0
+    recompute_activations: bool = False
+    tensor_cores: bool = dataclasses.field(default_factory=lambda: bool(tf.config.get_visible_devices("GPU")))
+
+
+class Layer(tf.Module):
+    def __init__(self, config: BertConfig, options: ModelOptions, scope: str) -> None:
+        super().__init__()
+        self.config = config
+        self.options = options
+        self.scope = scope
+
+    def random_weight(self, name: str, shape: Sequence[int]) -> tf.Variable:
+        """A normal distribution cut at two deviations. It depends on the seed and the name alone."""
+        name = posixpath.join(self.scope, name)
+        rng = np.random.default_rng(list(hashlib.sha256(f"{self.options.seed}:{name}".encode()).digest()))
+        values = rng.standard_normal(np.prod(shape), np.float32)
+        outliers = np.flatnonzero(abs(values) > 2)
+        while len(outliers):
+            values[outliers] = rng.standard_normal(len(outliers), np.float32)
+            outliers = outliers[abs(values[outliers]) > 2]
+        values *= self.config.initializer_range
+        return tf.Variable(tf.cast(values.reshape(shape), self.options.variable_dtype), name=name)
+
+    def zero_weight(self, name: str, size: int) -> tf.Variable:
+        return tf.Variable(
+            tf.zeros([size], self.options.variable_dtype), name=posixpath.join(self.scope, name)
+        )
+
+    def cast(self, values: tf.Tensor | tf.Variable) -> tf.Tensor:
+        return tf.cast(tf.convert_to_tensor(values), self.options.compute_dtype)
+
+    def matmul(self, a: tf.Tensor, b: tf.Tensor | tf.Variable, transpose_b: bool = False) -> tf.Tensor:
+        return ops.matmul(a, self.cast(b), transpose_b=transpose_b, widen=not self.options.tensor_cores)
+
+    def add_bias(self, values: tf.Tensor, bias: tf.Tensor | tf.Variable) -> tf.Tensor:
+        # In float32, because the bias's gradient is a sum over all tokens.
+        return self.cast(tf.cast(values, tf.float32) + tf.cast(bias, tf.float32))
+
+
+class Dense(Layer):
+    def __init__(
+        self, config: BertConfig, options: ModelOptions, scope: str, inputs: int, units: int
+    ) -> None:
+        super().__init__(config, options, scope)
+        self.kernel = self.random_weight("kernel", [inputs, units])
+        self.bias = self.zero_weight("bias", units)
+
+    def __call__(self, values: tf.Tensor) -> tf.Tensor:
+        return self.add_bias(self.matmul(values, self.kernel), self.bias)
+
+
+class LayerNorm(Layer):
+    def __init__(self, config: BertConfig, options: ModelOptions, scope: str) -> None:
+        super().__init__(config, options, f"{scope}/LayerNorm")
+        self.beta = tf.Variable(tf.zeros([config.hidden_size]), name=f"{self.scope}/beta")
+        self.gamma = tf.Variable(tf.ones([config.hidden_size]), name=f"{self.scope}/gamma")
+
+    def __call__(self, values: tf.Tensor) -> tf.Tensor:
+        normalized = ops.normalize(tf.cast(values, tf.float32), self.config.layer_norm_eps)
+        return self.cast(normalized * self.gamma + self.beta)
+
+
+def named_variables(module: tf.Module) -> dict[str, tf.Variable]:
+    """A model's variables under the names that they have in a checkpoint."""
+    return {variable.name.removesuffix(":0"): variable for variable in module.trainable_variables}
