@@ -1,0 +1,18 @@
+"""LAMB and Adam with gradient accumulation, loss scaling and Horovod."""
+
+from bert_recipe.optim.create import create_optimizer
+from bert_recipe.optim.loss_scale import DynamicLossScale
+from bert_recipe.optim.rules import AdamWeightDecayOptimizer, LAMBOptimizer
+from bert_recipe.optim.schedule import Schedule
+from bert_recipe.optim.train_op import StepResult, TrainOp, UpdateResult
+
+__all__ = [
+    "AdamWeightDecayOptimizer",
+    "DynamicLossScale",
+    "LAMBOptimizer",
+    "Schedule",
+    "StepResult",
+    "TrainOp",
+    "UpdateResult",
+    "create_optimizer",
+]

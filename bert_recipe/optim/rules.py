@@ -1,0 +1,162 @@
+"""The update rules: Adam with decoupled weight decay, and LAMB, which adds a trust ratio to it."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
+
+import tensorflow as tf
+
+from bert_recipe.errors import UserError
+from bert_recipe.optim.parameter import Parameter, as_tf_variable
+
+NO_DECAY = ("LayerNorm", "layer_norm", "bias")
+LearningRate = float | Callable[[tf.Tensor], tf.Tensor]
+
+
+def norm(values: tf.Tensor) -> tf.Tensor:
+    return tf.sqrt(tf.reduce_sum(tf.square(values)))
+
+
+def _patterns(option: str, patterns: Iterable[str] | None) -> Callable[[str], bool]:
+    try:
+        compiled = [
+            re.compile(text) for text in ([patterns] if isinstance(patterns, str) else patterns or ())
+        ]
+    except re.error as error:
+        raise UserError(f"{option}: {error.pattern!r} is not a regular expression ({error.msg}).") from None
+    return lambda name: any(pattern.search(name) for pattern in compiled)
+
+
+class AdamWeightDecayOptimizer(tf.Module):
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019). The defaults are the original's.
+
+    `learning_rate` is a number, or a function of the zero-based step. Exclusions are regular expressions,
+    searched for in a variable's name.
+    """
+
+    _CORRECTS_BIAS: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        learning_rate: LearningRate,
+        weight_decay_rate: float = 0.01,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-6,
+        exclude_from_weight_decay: Iterable[str] | None = NO_DECAY,
+        *,
+        bias_correction: bool | None = None,
+    ) -> None:
+        super().__init__()
+        if not (0 <= beta_1 < 1 and 0 <= beta_2 < 1):
+            raise UserError(f"beta_1 and beta_2 must be from 0 to below 1, not {beta_1:g} and {beta_2:g}.")
+        if epsilon <= 0:
+            raise UserError(f"epsilon must be above 0, not {epsilon:g}: a zero gradient would divide by it.")
+        self.learning_rate = learning_rate
+        self.weight_decay_rate = weight_decay_rate
+        self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
+        self.bias_correction = self._CORRECTS_BIAS if bias_correction is None else bias_correction
+        self._skips_decay = _patterns("exclude_from_weight_decay", exclude_from_weight_decay)
+        self.parameters: list[Parameter] = []
+        self._own_step: tf.Variable | None = None
+
+    def decays(self, name: str) -> bool:
+        return self.weight_decay_rate != 0 and not self._skips_decay(name)
+
+    def rate_at(self, step: tf.Tensor) -> tf.Tensor:
+        rate = self.learning_rate
+        return tf.cast(rate(step) if callable(rate) else rate, tf.float32)
+
+    def track(self, variables: Sequence[Any]) -> list[Parameter]:
+        """Each variable's state, which is made the first time it is asked for."""
+        known = {id(parameter.variable): parameter for parameter in self.parameters}
+        for variable in variables:
+            if id(as_tf_variable(variable)) not in known:
+                with tf.init_scope():
+                    self.parameters.append(Parameter(variable))
+                known[id(as_tf_variable(variable))] = self.parameters[-1]
+        return [known[id(as_tf_variable(variable))] for variable in variables]
+
+    def apply_gradients(
+        self, grads_and_vars: Iterable[tuple[Any, Any]], global_step: tf.Variable | None = None
+    ) -> tf.Tensor:
+        """One plain update, for use without `create_optimizer`: no clipping, no scaling and no guard.
+
+        The step is read from `global_step`, which the caller advances. Without it, the optimizer counts.
+        """
+        pairs = [(gradient, variable) for gradient, variable in grads_and_vars if gradient is not None]
+        parameters = self.track([variable for _, variable in pairs])
+        if global_step is None and self._own_step is None:
+            with tf.init_scope():
+                self._own_step = tf.Variable(0, dtype=tf.int64, trainable=False, name="optimizer_step")
+
+        def apply() -> tf.Tensor:
+            step = self._own_step.assign_add(1) - 1 if global_step is None else tf.identity(global_step)  # type: ignore[union-attr]
+            for (gradient, _), parameter in zip(pairs, parameters, strict=True):
+                self.update(parameter, tf.cast(tf.convert_to_tensor(gradient), parameter.m.dtype), step)
+            return step
+
+        # In a `tf.compat.v1` graph, only a function runs its assignments without being told to.
+        return apply() if tf.executing_eagerly() else tf.function(apply, autograph=False)()
+
+    def update(
+        self, parameter: Parameter, gradient: tf.Tensor, step: tf.Tensor, present: tf.Tensor | None = None
+    ) -> None:
+        """Updates one tensor at the zero-based `step`, unless `present` is false."""
+        weight = parameter.master.read_value()
+        m = self.beta_1 * parameter.m + (1 - self.beta_1) * gradient
+        v = self.beta_2 * parameter.v + (1 - self.beta_2) * tf.square(gradient)
+        rate = tf.cast(self.rate_at(step), weight.dtype)
+        if present is not None:
+            m, v = tf.where(present, m, parameter.m), tf.where(present, v, parameter.v)
+            rate *= tf.cast(present, weight.dtype)
+        parameter.m.assign(m)
+        parameter.v.assign(v)
+
+        if self.bias_correction:
+            m *= _correction(self.beta_1, step, m.dtype)
+            v *= _correction(self.beta_2, step, v.dtype)
+        direction = m / (tf.sqrt(v) + self.epsilon)
+        if self.decays(parameter.path):
+            direction += self.weight_decay_rate * weight
+        parameter.assign(weight - rate * self._trust_ratio(parameter.path, weight, direction) * direction)
+
+    def _trust_ratio(self, name: str, weight: tf.Tensor, direction: tf.Tensor) -> tf.Tensor | float:
+        return 1.0
+
+
+def _correction(beta: float, step: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return tf.cast(1 / (1 - tf.constant(beta, tf.float64) ** tf.cast(step + 1, tf.float64)), dtype)
+
+
+class LAMBOptimizer(AdamWeightDecayOptimizer):
+    """LAMB (You et al., 2020): each tensor's Adam step is scaled to the size of that tensor.
+
+    The original adapts every tensor. The paper's code and MLPerf exempt those without decay, which
+    `exclude_from_layer_adaptation` does here. The bounds clamp the weight's norm in the ratio.
+    """
+
+    _CORRECTS_BIAS = True
+
+    def __init__(
+        self,
+        *arguments: Any,
+        exclude_from_layer_adaptation: Iterable[str] | None = None,
+        lower_bound: float | None = None,
+        upper_bound: float | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(*arguments, **options)
+        self.lower_bound = 0.0 if lower_bound is None else lower_bound
+        self.upper_bound = math.inf if upper_bound is None else upper_bound
+        if not 0 <= self.lower_bound <= self.upper_bound:
+            raise UserError(f"lower_bound ({lower_bound}) must be from 0 to upper_bound ({upper_bound}).")
+        self._skips_adaptation = _patterns("exclude_from_layer_adaptation", exclude_from_layer_adaptation)
+
+    def _trust_ratio(self, name: str, weight: tf.Tensor, direction: tf.Tensor) -> tf.Tensor | float:
+        if self._skips_adaptation(name):
+            return 1.0
+        weight_norm = tf.clip_by_value(norm(weight), self.lower_bound, self.upper_bound)
+        direction_norm = norm(direction)
+        return tf.where((weight_norm > 0) & (direction_norm > 0), weight_norm / direction_norm, 1)
