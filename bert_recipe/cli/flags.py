@@ -120,6 +120,10 @@ class Flags:
         """Whether the user set the flag, on the command line or in a flagfile."""
         return bool(self._values[name].present)
 
+    def set_default(self, name: str, value: Any) -> None:
+        """Changes a flag's value, unless the user has set it."""
+        self._values.set_default(name, value)
+
     def parse(self, argv: Sequence[str]) -> None:
         try:
             self.arguments = self._values(["", *_expand_flagfiles(argv)])[1:]

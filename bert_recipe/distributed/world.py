@@ -6,7 +6,7 @@ TensorFlow is imported where it is used, so that code which only reads records d
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -59,8 +59,17 @@ class World:
         line = np.frombuffer(json.dumps(value).encode() + b"\n", np.uint8)
         return [json.loads(text) for text in self.gather(line).tobytes().splitlines()]
 
-    def from_chief(self, value: Any) -> Any:
-        return self.gather_json(value if self.is_chief else None)[0]
+    def on_chief(self, action: Callable[[], Any]) -> Any:
+        """Runs `action` on rank 0. Every rank gets its JSON result, or raises its `UserError`."""
+        result = message = None
+        try:
+            result = action() if self.is_chief else None
+        except UserError as error:
+            message = str(error)
+        result, message = self.gather_json([result, message])[0]
+        watchdog.beat()
+        raise_first([message])
+        return result
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:

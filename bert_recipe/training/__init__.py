@@ -1,0 +1,1 @@
+"""The one training loop, with evaluation, checkpoints, logs and progress."""

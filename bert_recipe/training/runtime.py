@@ -1,0 +1,54 @@
+"""Process-wide settings for training. They are made when a run starts, never on import."""
+
+import ctypes
+import logging
+import os
+import sys
+
+from bert_recipe.distributed import watchdog, world
+from bert_recipe.training import stopping
+from bert_recipe.training.config import TrainingConfig
+
+logger = logging.getLogger(__name__)
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def start(config: TrainingConfig) -> world.World:
+    """Joins the job and takes this rank's GPU or share of the cores. Call it before using TensorFlow."""
+    stopping.listen_early()
+    if config.verbose_logging:
+        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "0"
+        logging.getLogger("bert_recipe").setLevel(logging.DEBUG)
+    import tensorflow as tf
+
+    tf.get_logger().setLevel(logging.INFO if config.verbose_logging else logging.ERROR)
+    gpus = tf.config.list_physical_devices("GPU")
+    if not gpus:
+        _keep_freed_memory()
+    ranks = world.join(config.stall_timeout_secs, horovod=config.horovod)
+    watchdog.start(config.stall_timeout_secs, ranks.rank)
+
+    if gpus:
+        # A scheduler may show each task only its own GPU.
+        gpu = gpus[ranks.local_rank % len(gpus)]
+        tf.config.set_visible_devices(gpu, "GPU")
+        tf.config.experimental.set_memory_growth(gpu, True)  # NCCL allocates outside TensorFlow's pool.
+        if ranks.size > 1 and not ranks.hvd.nccl_built():
+            logger.warning(
+                "Horovod has no NCCL, so gradients cross the CPU. Run: bert-recipe install-horovod --gpu"
+            )
+        if config.precision == "float32" and config.do_train:
+            logger.warning("This GPU trains in float32. --use_fp16 or --use_bf16 is usually much faster.")
+    elif "TF_NUM_INTRAOP_THREADS" not in os.environ:
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        tf.config.threading.set_intra_op_parallelism_threads(max(1, cores // ranks.local_size))
+    return ranks
+
+
+def _keep_freed_memory() -> None:
+    """Stops glibc from handing large buffers back to the kernel, only to fault them in again each step."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
+        mallopt(_M_ARENA_MAX, 1)

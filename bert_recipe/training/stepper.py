@@ -1,0 +1,140 @@
+"""One global batch through `create_optimizer`, weighted so that the layout does not matter."""
+
+import logging
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from bert_recipe.data.batch import Batch, weightless
+from bert_recipe.distributed import watchdog
+from bert_recipe.distributed.world import World
+from bert_recipe.errors import UserError
+from bert_recipe.model.dropout import dropout_key
+from bert_recipe.optim import TrainOp, create_optimizer
+from bert_recipe.training.config import TrainingConfig
+from bert_recipe.training.consensus import Consensus
+from bert_recipe.training.plan import Plan
+from bert_recipe.training.reporter import Update
+from bert_recipe.training.shares import Share, Shares
+from bert_recipe.training.state import Position
+from bert_recipe.training.task import Task
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_VOTES = 0.5  # How soon a request to stop is seen inside a long window.
+
+
+def build_train_op(task: Task, config: TrainingConfig, plan: Plan, world: World) -> TrainOp:
+    def loss(batch: Batch, key: tf.Tensor, positions: tf.Tensor) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+        shares = batch._replace(
+            position_weights=batch.position_weights / tf.maximum(positions, 1.0),
+            example_weights=batch.example_weights / plan.global_batch_size,
+        )
+        terms = task.losses(shares, key)
+        # Backpropagated at the size of a micro-batch's mean, as a share of the global batch would underflow
+        # float16. The accumulator divides by the same number again, in float32.
+        return tf.add_n(list(terms.values())) * (plan.ranks * plan.accumulation), terms
+
+    return create_optimizer(
+        loss,
+        plan.learning_rate,
+        plan.steps,
+        plan.warmup_steps,
+        hvd=world.hvd,
+        manual_fp16=config.precision == "manual_fp16",
+        use_fp16=config.precision == "fp16",
+        num_accumulation_steps=plan.accumulation,
+        optimizer_type=config.optimizer_type,
+        variables=task.model.trainable_variables,
+        jit_compile=config.use_xla,
+        **config.optimizer_options,
+    )
+
+
+class Stepper:
+    def __init__(
+        self, train_op: TrainOp, shares: Shares, consensus: Consensus, config: TrainingConfig
+    ) -> None:
+        self._train_op = train_op
+        self._shares = shares
+        self._consensus = consensus
+        self._world = consensus.world
+        self._seed = config.seed
+        # With XLA, `accumulate` is compiled already, and a second wrapper would only add to the start-up.
+        self._accumulate = train_op.accumulate
+        if not config.use_xla:
+            self._accumulate = tf.function(train_op.accumulate, autograph=False)
+        self._seconds_per_micro_batch = _SECONDS_BETWEEN_VOTES
+
+    def step(self, position: Position) -> Update:
+        """Applies or skips the global batch at `position`. Raises `Stopped` with the weights untouched."""
+        started, waited = time.perf_counter(), self._shares.seconds_waited
+        share, counts = self._draw(position)
+        positions, rounds = np.float32(sum(counts["positions"])), max(counts["micro_batches"])
+        micro_batches = list(share.micro_batches)
+        if self._train_op.reduces_each_micro_batch:
+            micro_batches += [weightless(micro_batches[-1])] * (rounds - len(micro_batches))
+        vote_every = max(1, int(_SECONDS_BETWEEN_VOTES / max(counts["seconds"])))
+
+        terms = []
+        for number in range(rounds):
+            if number and number % vote_every == 0:
+                self._consensus.exchange()
+            if number < len(micro_batches):
+                key = dropout_key(self._seed, position.batches_drawn, number, self._world.rank)
+                terms.append(self._accumulate(micro_batches[number], key, np.asarray(positions)).extras)
+                watchdog.beat()
+        result = self._train_op.apply()
+
+        local = tf.stack([tf.add_n([term[name] for term in terms]) for name in terms[0]])
+        losses = self._world.gather(local.numpy()[None]).sum(0, np.float64).tolist()
+        seconds = time.perf_counter() - started
+        self._seconds_per_micro_batch = seconds / rounds
+        return Update(
+            step=int(self._train_op.global_step),
+            applied=bool(result.updated),
+            losses=dict(zip(terms[0], losses, strict=True)),
+            grad_norm=float(result.grad_norm),
+            learning_rate=float(result.learning_rate),
+            loss_scale=float(self._train_op.loss_scale),
+            skipped_updates=int(self._train_op.skipped_updates),
+            tokens=sum(counts["tokens"]),
+            seconds=seconds,
+            seconds_waited=self._shares.seconds_waited - waited,
+        )
+
+    def calibrate(self, position: Position, accumulation: int) -> None:
+        """Lowers the loss scale until one micro-batch is finite on every rank. Uses up no data."""
+        scale = self._train_op.loss_scale
+        while scale.can_shrink():
+            share, counts = self._draw(position)
+            key = dropout_key(self._seed, position.batches_drawn, 0, self._world.rank)
+            # Counted as often as a window has micro-batches, to be as large on the wire as a window is.
+            weight = self._train_op.nominal_weight * (
+                1 if self._train_op.reduces_each_micro_batch else accumulation
+            )
+            positions = np.asarray(sum(counts["positions"]), np.float32)
+            self._accumulate(share.micro_batches[0], key, positions, weight=weight)
+            if self._train_op.discard():
+                return
+            too_large = float(scale)
+            scale.shrink()
+            logger.info(
+                "Skipped a trial at loss scale %.0f: it overflows. Trying %.0f.", too_large, float(scale)
+            )
+
+    def _draw(self, position: Position) -> tuple[Share, Mapping[str, list[Any]]]:
+        try:
+            share, error = self._shares.at(position.examples_drawn), None
+        except UserError as fault:
+            share, error = Share([], 0, 0), str(fault)
+        return share, self._consensus.exchange(
+            error,
+            tokens=share.tokens,
+            positions=share.positions,
+            micro_batches=len(share.micro_batches),
+            seconds=self._seconds_per_micro_batch,
+        )
