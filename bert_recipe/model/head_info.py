@@ -1,0 +1,67 @@
+"""What a fine-tuned model's head predicts. A run keeps it in `head.json`, beside its checkpoints."""
+
+import dataclasses
+import json
+import os
+
+from bert_recipe import files
+from bert_recipe.errors import UserError
+
+__all__ = ["HEAD_NAME", "HEAD_SCOPES", "HeadInfo"]
+
+HEAD_NAME = "head.json"
+FORMAT_VERSION = 1
+# Each kind of head is a `LinearHead` in this scope.
+HEAD_SCOPES = {
+    "classification": "",
+    "regression": "",
+    "question_answering": "cls/squad",
+    "token_classification": "cls/tagger",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadInfo:
+    kind: str
+    labels: tuple[str, ...] = ()  # A label's id is its position. Regression and answering need none.
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.kind, str) or self.kind not in HEAD_SCOPES:
+            raise UserError(f"A head's kind must be one of {', '.join(HEAD_SCOPES)}, not {self.kind!r}.")
+        if not isinstance(self.labels, list | tuple) or not all(isinstance(x, str) for x in self.labels):
+            raise UserError(f"A head's labels must be a list of strings, not {self.labels!r}.")
+        if self.has_labels and not self.labels:
+            raise UserError(f"A {self.kind} head needs its labels.")
+        object.__setattr__(self, "labels", tuple(self.labels))
+
+    @property
+    def has_labels(self) -> bool:
+        return self.kind.endswith("classification")
+
+    @property
+    def scope(self) -> str:
+        return HEAD_SCOPES[self.kind]
+
+    @property
+    def classes(self) -> int:
+        """The rows of `output_weights`."""
+        return {"regression": 1, "question_answering": 2}.get(self.kind, len(self.labels))
+
+    @classmethod
+    def from_json_file(cls, path: str | os.PathLike[str]) -> "HeadInfo":
+        content = files.read_json(path)
+        if not isinstance(content, dict) or type(version := content.get("format_version")) is not int:
+            raise UserError(f"{path} must be a JSON object with a format_version, a kind and labels.")
+        if version > FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format version {version}, and this bert-recipe reads up to {FORMAT_VERSION}. "
+                "Upgrade bert-recipe."
+            )
+        try:
+            return cls(content.get("kind", ""), content.get("labels", ()))
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from None
+
+    def to_json_string(self) -> str:
+        content = {"format_version": FORMAT_VERSION, "kind": self.kind, "labels": self.labels}
+        return json.dumps(content, indent=2) + "\n"
