@@ -19,8 +19,7 @@ class Patch:
 _RELOCATABLE = """
 set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
-set(CMAKE_INSTALL_RPATH
-    "$ORIGIN/../../tensorflow" "$ORIGIN/../../tensorflow/python" "$ORIGIN/../../nvidia/nccl/lib")
+set(CMAKE_INSTALL_RPATH "$ORIGIN/../../tensorflow" "$ORIGIN/../../nvidia/nccl/lib")
 """
 
 _STREAM_HANDLE = """
@@ -39,10 +38,14 @@ _EVERY_BUILD = (
     Patch("horovod/common/gloo/gloo_controller.cc", r"(?<=global_ranks_\.)reserve", "resize"),
     # CMake 4 refuses projects that declare less than 3.5.
     Patch("third_party/gloo/CMakeLists.txt", r"(?<=VERSION )2\.8\.12", "3.13"),
+    # The bundled span assigns to this member, which GCC 14 refuses even in a template that is never used.
+    Patch("third_party/flatbuffers/include/flatbuffers/stl_emulation.h", r"const (?=size_type count_;)", ""),
     # Python 3.12 has no distutils, and horovodrun imports this file on every start.
     Patch("horovod/runner/js_run.py", r"^from distutils.*$", "from shutil import which as find_executable"),
     # horovodrun hands the working folder to the other hosts' shells unquoted.
     Patch("horovod/runner/gloo_run.py", r"(?<=pwd=)os\.getcwd\(\)", "quote(os.getcwd())"),
+    # Nothing in this module is used, and some linkers would record its path at the time of the build.
+    Patch("cmake/Modules/FindTensorflow.cmake", r' \S+/_pywrap_tensorflow_internal\.so(?=")', ""),
     Patch("CMakeLists.txt", r"(?<=^project\(horovod CXX\))$", _RELOCATABLE),
     # Leaving out debug information and an unused second copy of Gloo shortens the build.
     Patch("setup.py", r"'RelWithDebInfo'", "'Release'"),
@@ -65,6 +68,8 @@ _GPU_BUILD = (
     ),
     # The supported GPUs would be read from the first nvcc on the PATH, which may be another CUDA's.
     Patch("cmake/build_utils.py", r"\['nvcc', cuda_nvcc\]", "[cuda_nvcc]"),
+    # This search fails on conda's layout. Headers and libraries come from nvcc itself in any case.
+    Patch("CMakeLists.txt", r"find_package\(CUDAToolkit REQUIRED\)", ""),
     # nvcc cannot read GCC 14's standard library as C++11.
     Patch("horovod/common/ops/cuda/CMakeLists.txt", r"(?<=^set\(CMAKE_CUDA_STANDARD )11", "17"),
 )

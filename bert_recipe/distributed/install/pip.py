@@ -15,7 +15,8 @@ from bert_recipe.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_MAKE_PROGRESS = re.compile(r"\s*\[\s*(\d+)%\]")
+# make counts a file when it starts on it, and the last takes longest, so its 100% is not shown.
+_MAKE_PROGRESS = re.compile(r"\s*\[ +(\d+)%\]")
 _FAULT = re.compile(r"error:|ERROR:|CMake Error|Could NOT find|undefined reference")
 
 

@@ -1,5 +1,6 @@
 """Finds what a build needs on this machine, and names the package for whatever is missing."""
 
+import ctypes
 import os
 import re
 import shlex
@@ -36,6 +37,15 @@ def require_compiler() -> None:
         )
 
 
+def compiler_outruns_runtime() -> bool:
+    """Whether the compiler's C++ library is newer than the one that TensorFlow loads, as conda's often is."""
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    linked = Path(_output(*compiler, "-print-file-name=libstdc++.so.6").strip())
+    ctypes.CDLL("libstdc++.so.6")
+    loaded = re.search(r"/.*/libstdc\+\+\.so[.\d]*$", Path("/proc/self/maps").read_text(), re.MULTILINE)
+    return bool(loaded and linked.is_file() and _newest_abi(linked) > _newest_abi(Path(loaded[0])))
+
+
 def require_mpi() -> Path:
     """MPI's compiler wrapper, from which CMake learns the headers and libraries."""
     if wrapper := shutil.which("mpicxx"):
@@ -54,7 +64,7 @@ def find_cmake() -> str | None:
 
 def require_cuda() -> Path:
     """The folder of a CUDA toolkit that matches TensorFlow's."""
-    homes = [Path(home) for name in ("HOROVOD_CUDA_HOME", "CUDA_HOME") if (home := os.environ.get(name))]
+    homes = [Path(os.environ[name]) for name in ("HOROVOD_CUDA_HOME", "CUDA_HOME") if os.environ.get(name)]
     if on_path := shutil.which("nvcc"):
         homes += [Path(on_path).parent.parent, Path(on_path).resolve().parent.parent]
     homes += sorted(Path("/usr/local").glob("cuda*"), reverse=True)
@@ -87,6 +97,10 @@ def nccl_home() -> Path:
 def python_abi() -> str:
     """Such as cpython-311-x86_64-linux-gnu."""
     return sysconfig.get_config_var("SOABI")
+
+
+def _newest_abi(library: Path) -> int:
+    return max(map(int, re.findall(rb"GLIBCXX_3\.4\.(\d+)", library.read_bytes())), default=0)
 
 
 def _tensorflow() -> metadata.Distribution:

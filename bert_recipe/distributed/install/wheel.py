@@ -42,7 +42,7 @@ def build_wheel(variant: Variant) -> Path:
         source = scratch / f"horovod-{RELEASE}"
         env = {name: value for name, value in os.environ.items() if not name.startswith("HOROVOD_")}
         env |= _install_build_tools(scratch / "tools")
-        with tarfile.open(_source_archive(scratch, env)) as archive:
+        with tarfile.open(source_archive(scratch, env)) as archive:
             # Python before 3.11.4 has no filters. The archive's hash is known, so it needs none.
             archive.extraction_filter = getattr(tarfile, "data_filter", None)
             archive.extractall(scratch)
@@ -65,7 +65,7 @@ def _install_build_tools(folder: Path) -> dict[str, str]:
     return {"PYTHONPATH": str(folder), "HOROVOD_CMAKE": cmake or str(folder / "cmake/data/bin/cmake")}
 
 
-def _source_archive(scratch: Path, env: dict[str, str]) -> Path:
+def source_archive(scratch: Path, env: dict[str, str]) -> Path:
     archive = wheel_cache() / f"horovod-{RELEASE}.tar.gz"
     if not archive.exists():
         logger.info("Downloading Horovod %s.", RELEASE)
@@ -95,6 +95,8 @@ def _compiler_environment(variant: Variant, links: Path, env: dict[str, str]) ->
         "CMAKE_GENERATOR": "Unix Makefiles",
         "MAKEFLAGS": env.get("MAKEFLAGS") or f"-j{min(len(os.sched_getaffinity(0)), _MOST_JOBS)}",
     }
+    if toolchain.compiler_outruns_runtime():
+        variables["LDFLAGS"] = f"{env.get('LDFLAGS', '')} -static-libstdc++"
     if variant.gpu:
         cuda, nccl = toolchain.require_cuda(), links / "nccl"
         (nccl / "lib").mkdir(parents=True)
