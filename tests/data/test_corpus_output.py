@@ -167,6 +167,21 @@ def test_a_killed_writer_leaves_no_shard_no_worker_and_no_lock(tmp_path, text):
     assert sorted(os.listdir(out)) == ["eval", "manifest.json", "train", "vocab.txt"]
 
 
+def test_ctrl_c_while_the_workers_start_gives_one_line_and_cleans_up(tmp_path, text):
+    out = tmp_path / "out"
+    flags = corpora.arguments(tmp_path, text, output_dir=out, dupe_factor=10**6, num_workers=2)
+    command = processes.command("create_pretraining_data.py", *flags)
+    with psutil.Popen(command, cwd=processes.REPO, stderr=subprocess.PIPE, text=True, process_group=0) as job:
+        while len(job.children()) < 3:  # Two workers and multiprocessing's resource tracker.
+            assert job.poll() is None
+            time.sleep(0.01)
+        os.killpg(job.pid, signal.SIGINT)
+        errors = job.communicate()[1]
+    assert errors.endswith("error: Interrupted.\n")
+    assert "Traceback" not in errors
+    assert os.listdir(out) == []
+
+
 def _is_running(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE

@@ -22,7 +22,6 @@ def test_fifteen_percent_are_targets_split_80_10_10_and_spread_evenly():
     shown = masked[is_target]
     assert (shown == MASK).mean() == pytest.approx(0.8, abs=0.01)
     assert (shown == WORD).mean() == pytest.approx(0.1, abs=0.005)
-    # Were [MASK] a replacement too, its share above would hide it. The next test covers that.
     assert set(shown) == set(range(len(VOCAB))) - {0, UNK, CLS, SEP}
 
 

@@ -11,6 +11,7 @@ is the same for any number of workers.
 import dataclasses
 import functools
 import itertools
+import json
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -44,21 +45,25 @@ _POSITIONS_PER_TASK = 1 << 17
 class _Tools:
     """What a worker needs. The costly parts are built where they are first used."""
 
-    vocabulary: Vocabulary
+    # Sent along, the pieces would overfill a new worker's pipe, and the workers would start one at a time.
+    pieces_file: Path
     settings: RecordSettings
     language: str
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return _Tools, (self.vocabulary, self.settings, self.language)
+        return _Tools, (self.pieces_file, self.settings, self.language)
+
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(tuple(files.read_json(self.pieces_file)))
 
     @functools.cached_property
     def _encoder(self) -> DocumentEncoder:
-        tokenizer = FullTokenizer(self.vocabulary, self.settings.do_lower_case, check_case=False)
+        tokenizer = FullTokenizer(self._vocabulary(), self.settings.do_lower_case, check_case=False)
         return DocumentEncoder(tokenizer, self.language, self.settings.max_pair_length)
 
     @functools.cached_property
     def _assembler(self) -> Assembler:
-        return Assembler(self.vocabulary, self.settings)
+        return Assembler(self._vocabulary(), self.settings)
 
     def encode(self, documents: list[Document]) -> EncodedDocuments:
         return self._encoder.encode(documents)
@@ -82,18 +87,21 @@ def create_records(
     vocabulary.check_case(settings.do_lower_case)
     checks.warn_of_low_prediction_cap(settings)
     sources = find_sources(corpus.inputs, exclude=[*output.paths, vocabulary.source])
-    tools = _Tools(vocabulary, settings, corpus.language)
-    summaries = {}
     try:
-        with output.open(vocabulary) as scratch, Workers(tools, num_workers or available_cores()) as workers:
+        with output.open(vocabulary) as scratch:
+            tools = _Tools(scratch / "pieces.json", settings, corpus.language)
+            tools.pieces_file.write_text(json.dumps(vocabulary.pieces))
             store = TokenStore(scratch, token_dtype(vocabulary))
-            _tokenize(corpus, sources, store, workers)
-            checks.check_corpus(corpus, store, vocabulary)
-            held_out = checks.count_eval_documents(len(store.documents), output.eval_fraction)
-            for split in store.split(held_out, settings.random_seed):
-                _pair(split, settings.dupe_factor if split.name == "train" else 1, workers)
-                shards = output.partial_shards(split.name, len(split.pairs) * settings.max_seq_length)
-                summaries[split.name] = _summarize(split, _write(split, shards, settings, workers), settings)
+            summaries = {}
+            with Workers(tools, num_workers or available_cores()) as workers:
+                _tokenize(corpus, sources, store, workers)
+                checks.check_corpus(corpus, store, vocabulary)
+                held_out = checks.count_eval_documents(len(store.documents), output.eval_fraction)
+                for split in store.split(held_out, settings.random_seed):
+                    _pair(split, settings.dupe_factor if split.name == "train" else 1, workers)
+                    shards = output.partial_shards(split.name, len(split.pairs) * settings.max_seq_length)
+                    counts = _write(split, shards, settings, workers)
+                    summaries[split.name] = _summarize(split, counts, settings)
             output.publish(vocabulary, settings, summaries)
     except OSError as error:
         raise UserError(f"Cannot write {output}: {error.strerror}. Make room, or write elsewhere.") from None

@@ -80,7 +80,7 @@ def _open_text(file: io.BufferedReader, path: str, encoding: str) -> io.TextIOWr
             raise NotTextError(f"{path} is {kind}.")
     encoding = _choose_encoding(head, encoding)
     if _is_binary(head, encoding):
-        raise NotTextError(f"{path} is not text. If it is, name its encoding with --encoding.")
+        raise NotTextError(f"{path} is not text. If it is, name its encoding, such as --encoding=utf-16-le.")
     return io.TextIOWrapper(file, encoding, errors="bert_recipe.mark", newline=None)
 
 

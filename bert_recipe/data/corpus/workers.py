@@ -1,6 +1,7 @@
 """A pool of processes whose results come back in order, with a bounded number in flight."""
 
 import collections
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -54,7 +55,8 @@ class Workers(Generic[State]):
         in_flight: collections.deque[Future[Result]] = collections.deque()
         try:
             for task in tasks:
-                in_flight.append(self._pool.submit(_run, function, task))
+                with _interrupts_held():
+                    in_flight.append(self._pool.submit(_run, function, task))
                 if len(in_flight) >= _TASKS_IN_FLIGHT_PER_WORKER * self._count:
                     yield in_flight.popleft().result()
             while in_flight:
@@ -65,10 +67,19 @@ class Workers(Generic[State]):
             ) from None
 
 
+@contextlib.contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """A worker started meanwhile inherits this for good, and so leaves Ctrl-C to its parent."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
 def _start_worker(state: Any) -> None:
     global _worker_state
     _worker_state = state
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group. The parent handles it.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
