@@ -18,8 +18,14 @@ from bert_recipe.errors import SharedError, UserError, suggestion
 COMMANDS = {
     "pretrain": "Pre-train BERT on records (run_pretraining.py).",
     "create-pretraining-data": "Turn text into records (create_pretraining_data.py).",
+    "classify": "Fine-tune on GLUE, XNLI or a table of your own (run_classifier.py).",
+    "squad": "Fine-tune to answer questions (run_squad.py).",
+    "ner": "Fine-tune to tag named entities (run_ner.py).",
     "build-vocab": "Train a WordPiece vocabulary.",
     "inspect": "Describe and verify a set of records.",
+    "export": "Write a model for transformers, for the original's code or for serving.",
+    "fill-mask": "Try a model on a sentence with a [MASK].",
+    "extract-features": "Write each token's hidden states (extract_features.py).",
     "install-horovod": "Build Horovod for the installed TensorFlow.",
     "doctor": "Check TensorFlow, the GPUs and Horovod.",
 }

@@ -39,6 +39,11 @@ class HeadInfo:
         return self.kind.endswith("classification")
 
     @property
+    def reads_each_token(self) -> bool:
+        """The other heads read the pooler's output."""
+        return self.kind in ("question_answering", "token_classification")
+
+    @property
     def scope(self) -> str:
         return HEAD_SCOPES[self.kind]
 

@@ -1,56 +1,192 @@
-"""Weights to start from, and the config and vocabulary that come with them."""
+"""Weights to start from, and the config, vocabulary and head that come with them.
+
+A `source` is a checkpoint's prefix, a run's folder, a Hugging Face folder or a model's name on the Hub.
+"""
 
 import logging
-import os
-from collections.abc import Mapping
+import posixpath
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
+from bert_recipe import files
+from bert_recipe.data.vocabulary import load_vocab
+from bert_recipe.distributed import watchdog
 from bert_recipe.errors import UserError
-from bert_recipe.model import bundle
 from bert_recipe.model.config import BertConfig
+from bert_recipe.model.head_info import HEAD_SCOPES, HeadInfo
+from bert_recipe.model.sources.base import CONFIG_NAME, WORD_BIAS, WORD_EMBEDDINGS, Source, StoredTensor
+from bert_recipe.model.sources.locate import locate
+
+__all__ = [
+    "CONFIG_NAME",
+    "compare_config",
+    "find_config",
+    "find_head",
+    "find_lower_case",
+    "find_vocab",
+    "load_weights",
+]
 
 logger = logging.getLogger(__name__)
 
-CONFIG_NAME = "bert_config.json"
+Shapes = Mapping[str, tuple[int, ...]]
 
-
-def _prefix(source: str) -> str:
-    steps = bundle.saved_steps(source)
-    prefix = bundle.prefix_for(source, steps[-1]) if steps else source.removesuffix(".index")
-    if not tf.io.gfile.exists(f"{prefix}.index"):
-        raise UserError(f"There is no checkpoint at {source}. Give a run's folder or a checkpoint's prefix.")
-    return prefix
+TOKENIZER_CONFIG_NAME = "tokenizer_config.json"
+_PADDING_MULTIPLES = (8, 16, 32, 64, 128)
+_PART = re.compile(r"bert/encoder/layer_\d+|(bert|cls)/\w+")
+_GELU_FORMS = {"gelu": 'the tanh form of GELU ("gelu")', "gelu_erf": 'the erf form of GELU ("gelu_erf")'}
 
 
 def find_config(source: str) -> BertConfig | None:
-    path = os.path.join(os.path.dirname(_prefix(source)), CONFIG_NAME)
-    return BertConfig.from_json_file(path) if tf.io.gfile.exists(path) else None
+    return locate(source).config()
 
 
 def find_vocab(source: str) -> str | None:
-    path = os.path.join(os.path.dirname(_prefix(source)), "vocab.txt")
-    return path if tf.io.gfile.exists(path) else None
+    """A path for `load_vocab`."""
+    return _vocab_file(locate(source))
 
 
-def load_weights(source: str, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
-    """The float32 values that `source` has for the variables in `shapes`. Logs what starts fresh."""
-    stored = bundle.Bundle(_prefix(source))
-    found = [name for name in shapes if name in stored]
-    if not found:
-        raise UserError(
-            f"{source} matches no variable. It has names such as {min(stored.shapes, default=None)}, "
-            f"and the model has names such as {min(shapes)}."
+def find_head(source: str) -> HeadInfo | None:
+    """What a fine-tuned model predicts. None for any other model, and where the source does not say."""
+    return locate(source).head()
+
+
+def find_lower_case(source: str) -> bool | None:
+    """Whether the model's text was lowered, if its tokenizer's files say."""
+    found = locate(source)
+    settings = _json_object(found.file(TOKENIZER_CONFIG_NAME))
+    lower_case = settings.get("do_lower_case")
+    if lower_case is None:
+        settings = _json_object(found.file("tokenizer.json")).get("normalizer") or {}
+        lower_case = settings.get("lowercase")
+    if lower_case is not None and not isinstance(lower_case, bool):
+        raise UserError(f"The tokenizer of {source} has do_lower_case {lower_case!r}. Make it true or false.")
+    if lower_case is not None and settings.get("strip_accents") not in (None, lower_case):
+        logger.warning(
+            "The tokenizer of %s sets strip_accents to %s. Here accents are stripped exactly when text is "
+            "lowered, so words with accents get other pieces.",
+            *(source, not lower_case),
         )
-    for name in found:
-        if stored.shapes[name] != shapes[name]:
+    return lower_case
+
+
+def compare_config(config: BertConfig, source: str) -> None:
+    """Warns where `config` departs from the source's own in a way that no tensor's shape would show."""
+    try:
+        own = find_config(source)
+    except UserError:
+        return  # A broken config is one reason to give another. `load_weights` reports any other fault.
+    for name in ("hidden_act", "num_attention_heads", "layer_norm_eps") if own else ():
+        given, stored = (_GELU_FORMS.get(getattr(c, name), getattr(c, name)) for c in (config, own))
+        if given != stored:
+            logger.warning(
+                "%s is %s in --bert_config_file, but %s in the config of %s. Drop the flag to get that "
+                "model's own outputs.",
+                *(name, given, stored, source),
+            )
+
+
+def load_weights(source: str, shapes: Shapes) -> dict[str, np.ndarray]:
+    """The float32 values that `source` has for the variables in `shapes`. Logs what starts fresh."""
+    found = locate(source)
+    stored = found.tensors()
+    _check_encoder(found, stored, shapes)
+    names = [name for name in shapes if name in stored]
+    names = _without_unfit_heads(found, stored, shapes, names)
+    for name in names:
+        if stored[name].shape != shapes[name] and not _differs_by_padding(found, name, stored, shapes):
             raise UserError(
-                f"{source} has {name} with shape {list(stored.shapes[name])}, but the model needs "
+                f"{found.name} has {name} with shape {list(stored[name].shape)}, but the model needs "
                 f"{list(shapes[name])}. Use the config that the checkpoint was trained with."
             )
-    fresh = [name for name in shapes if name not in stored]
-    logger.info(
-        "Loaded %d tensors from %s. Starting fresh: %s.", len(found), source, ", ".join(fresh) or "none"
+    values = {name: _read(found, stored[name], shapes[name][0]) for name in names}
+
+    if (rows := stored[WORD_EMBEDDINGS].shape[0]) != shapes[WORD_EMBEDDINGS][0]:
+        logger.info("The vocabulary's padding changes from %d to %d rows.", rows, shapes[WORD_EMBEDDINGS][0])
+    fresh, unused = _parts(shapes.keys() - values.keys()), _parts(stored.keys() - values.keys())
+    depth_differs = any(part.startswith("bert/encoder") for part in (*fresh, *unused))
+    logger.log(
+        logging.WARNING if depth_differs else logging.INFO,
+        "Loaded %d tensors from %s. Starting fresh: %s.%s",
+        *(len(values), found.name, ", ".join(fresh) or "none"),
+        f" Not used: {', '.join(unused)}." if unused else "",
     )
-    return {name: stored[name].astype(np.float32) for name in found}
+    return values
+
+
+def _vocab_file(source: Source) -> str | None:
+    return source.file("vocab.txt") or source.file("tokenizer.json")
+
+
+def _json_object(path: str | None) -> dict[str, Any]:
+    content = files.read_json(path) if path else {}
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must be a JSON object.")
+    return content
+
+
+def _parts(names: Iterable[str]) -> list[str]:
+    """The layers and heads that `names` belong to, in natural order."""
+    parts = {match[0] if (match := _PART.match(name)) else name for name in names}
+    return sorted(parts, key=lambda part: re.sub(r"\d+", lambda number: number[0].zfill(6), part))
+
+
+def _check_encoder(source: Source, stored: Mapping[str, StoredTensor], shapes: Shapes) -> None:
+    """Whole layers and heads may be absent. A part of one is a sign of names that we do not know."""
+    if not any(name in stored for name in shapes if name.startswith("bert/")):
+        examples = ", ".join(sorted(tensor.stored_name for tensor in stored.values())[:3]) or "none"
+        raise UserError(
+            f"{source.name} matches no variable of the encoder. It has names such as {examples}, and the "
+            f"model has names such as {min(shapes)}. Give a BERT checkpoint in the original's format or in "
+            "Hugging Face's."
+        )
+    required = {"bert/embeddings", "bert/encoder/layer_0", *_parts(stored.keys() & shapes.keys())}
+    if missing := [name for name in shapes if name not in stored and _parts([name])[0] in required]:
+        raise UserError(
+            f"{source.name} lacks {missing[0]} with shape {list(shapes[missing[0]])}"
+            + (f", and {len(missing) - 1} more" if len(missing) > 1 else "")
+            + ". Give a whole checkpoint of a standard BERT."
+        )
+
+
+def _without_unfit_heads(
+    source: Source, stored: Mapping[str, StoredTensor], shapes: Shapes, names: list[str]
+) -> list[str]:
+    """A head for another number of classes is no mistake: the model is moving on to another task."""
+    for scope in set(HEAD_SCOPES.values()):
+        matrix = posixpath.join(scope, "output_weights")
+        if matrix in names and stored[matrix].shape[0] != shapes[matrix][0]:
+            logger.warning(
+                "The head of %s has %d outputs and this task has %d, so the head starts fresh.",
+                *(source.name, stored[matrix].shape[0], shapes[matrix][0]),
+            )
+            names = [name for name in names if posixpath.dirname(name) != scope]
+    return names
+
+
+def _differs_by_padding(
+    source: Source, name: str, stored: Mapping[str, StoredTensor], shapes: Shapes
+) -> bool:
+    """Whether one vocabulary is the other rounded up for tensor cores, such as 30,522 to 30,528."""
+    if name not in (WORD_EMBEDDINGS, WORD_BIAS) or stored[name].shape[1:] != shapes[name][1:]:
+        return False
+    fewer, more = sorted((stored[name].shape[0], shapes[name][0]))
+    if not any(more == fewer + -fewer % multiple for multiple in _PADDING_MULTIPLES):
+        return False
+    vocab_file = _vocab_file(source)
+    return vocab_file is None or len(load_vocab(vocab_file)) <= shapes[name][0]
+
+
+def _read(source: Source, tensor: StoredTensor, rows: int) -> np.ndarray:
+    values = np.ascontiguousarray(tensor.read()[:rows], np.float32)
+    watchdog.beat()
+    if not np.isfinite(values).all():
+        raise UserError(f"{source.name} has NaN or inf in {tensor.stored_name}. Use an earlier checkpoint.")
+    if len(values) < rows:
+        # A piece with the mean logit has a probability of at most 1 / vocabulary size, whatever the input.
+        padding = np.repeat(values.mean(0, keepdims=True), rows - len(values), 0)
+        values = np.concatenate([values, padding])
+    return values

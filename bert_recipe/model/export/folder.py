@@ -1,0 +1,100 @@
+"""Puts an export in place, so that a folder never loads as a model unless all of it is there.
+
+The files are moved one by one, because the folder may be a mount point or hold a user's model card.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+import safetensors
+import tensorflow as tf
+
+from bert_recipe import files
+from bert_recipe.errors import UserError
+
+RECEIPT_NAME = "export.json"  # Lists the files that the next export may replace.
+FORMAT_VERSION = 1
+_FORMAT = "bert-recipe export"
+_STAGING_NAME = ".export-staging"
+
+
+@contextlib.contextmanager
+def replacing(output_dir: str, key_files: Collection[str], details: Mapping[str, str]) -> Iterator[Path]:
+    """Yields an empty folder, whose contents then replace an earlier export's. Other files are left alone."""
+    if files.is_remote(output_dir):
+        raise UserError(f"--output_dir={output_dir} is not local. Export to a local folder, and copy it.")
+    folder = Path(output_dir)
+    staging = folder / _STAGING_NAME
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with _locked(folder):
+            earlier = _earlier_files(folder)
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir()
+            try:
+                yield staging
+                _publish(staging, earlier, key_files, details)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+    except (OSError, tf.errors.OpError, safetensors.SafetensorError) as error:
+        cause = (
+            getattr(error, "strerror", None) or str(error).strip().rpartition("; ")[2].partition(" [Op")[0]
+        )
+        raise UserError(f"Cannot write to --output_dir={folder}: {cause}.") from None
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some network file systems have no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _earlier_files(folder: Path) -> set[str]:
+    path = folder / RECEIPT_NAME
+    if not path.exists():
+        return set()
+    receipt = files.read_json(path)
+    if not isinstance(receipt, dict) or receipt.get("format") != _FORMAT:
+        raise UserError(f"{path} was not written by bert-recipe. Choose another --output_dir.")
+    if receipt.get("format_version") != FORMAT_VERSION or not isinstance(receipt.get("files"), list):
+        raise UserError(f"{path} is from another version of bert-recipe. Choose another --output_dir.")
+    return {name for name in os.listdir(folder) if name in receipt["files"]}
+
+
+def _publish(
+    staging: Path, earlier: set[str], key_files: Collection[str], details: Mapping[str, str]
+) -> None:
+    folder, names = staging.parent, set(os.listdir(staging))
+    if foreign := sorted(name for name in names - earlier if os.path.lexists(folder / name)):
+        raise UserError(
+            f"--output_dir={folder} already has {', '.join(foreign)}, which no export wrote. Nothing was "
+            "changed. Choose another folder."
+        )
+
+    def write_receipt(listed: set[str], complete: bool) -> None:
+        receipt = {"format": _FORMAT, "format_version": FORMAT_VERSION, **details, "complete": complete}
+        text = json.dumps(receipt | {"files": sorted(listed)}, indent=2)
+        files.write_atomically(folder / RECEIPT_NAME, text + "\n")
+
+    for path in staging.rglob("*"):
+        files.sync(path)
+    write_receipt(names | earlier, complete=False)
+    # The key file is the first to go and the last to come.
+    for name in sorted(earlier, key=lambda name: name not in key_files):
+        path = folder / name
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+        files.sync(folder)
+    for name in sorted(names, key=lambda name: name in key_files):
+        (staging / name).replace(folder / name)
+        files.sync(folder)
+    write_receipt(names, complete=True)

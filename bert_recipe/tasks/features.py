@@ -1,0 +1,150 @@
+"""Each token's hidden states, in the original's JSON Lines. Memory does not grow with the input."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+import numpy as np
+import tensorflow as tf
+
+from bert_recipe import files
+from bert_recipe.data.corpus.decoding import read_lines
+from bert_recipe.data.tokenization import FullTokenizer
+from bert_recipe.data.vocabulary import CLS, SEP
+from bert_recipe.errors import UserError
+from bert_recipe.model.trained import TrainedModel
+
+__all__ = ["FeaturesConfig", "extract_features"]
+
+logger = logging.getLogger(__name__)
+
+_PAIR_SEPARATOR = " ||| "
+_DEFAULT_LAYERS = (-1, -2, -3, -4)
+_DEFAULT_LENGTH = 128
+_DECIMALS = 6
+_STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/")  # The shell may have pointed them at a file.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FeaturesConfig:
+    input_file: str
+    output_file: str
+    encoding: str = "utf-8"
+    # Unset, these two are the original's defaults, as far as the model reaches.
+    layers: Sequence[int] | None = None
+    max_seq_length: int | None = None
+    batch_size: int = 32
+
+
+class _Line(NamedTuple):
+    number: int  # From 0.
+    tokens: list[str]
+    segment_ids: list[int]
+    was_cut: bool
+
+
+def extract_features(model: TrainedModel, config: FeaturesConfig) -> None:
+    tokenizer = model.require_tokenizer()
+    layers, max_length = _fit_to_model(model, config)
+
+    @tf.function(input_signature=[tf.TensorSpec([3, None, None], tf.int32)], autograph=False)
+    def states_of(inputs: tf.Tensor) -> tf.Tensor:
+        states = model.bert(*tf.unstack(inputs)).all_encoder_layers
+        return tf.stack([states[layer] for layer in layers], axis=2)  # [batch, length, layers, H]
+
+    lines = (_tokenize(tokenizer, number, text, max_length) for number, text in _read(config))
+    count = cut = 0
+    with _writing(config) as output:
+        while batch := list(itertools.islice(lines, config.batch_size)):
+            if model.config.type_vocab_size == 1 and any(line.segment_ids[-1] for line in batch):
+                raise UserError(f"{config.input_file} has pairs, but the model's type_vocab_size is 1.")
+            for line, states in zip(batch, states_of(_pad(tokenizer, batch)).numpy(), strict=True):
+                output.write(_to_json(line, layers, states) + "\n")
+            count += len(batch)
+            cut += sum(line.was_cut for line in batch)
+        if not count:
+            raise UserError(f"--input_file={config.input_file} is empty.")
+    if cut:
+        logger.warning("%d of %d lines were cut to --max_seq_length=%d.", cut, count, max_length)
+    logger.info("Wrote the features of %d lines to %s.", count, config.output_file)
+
+
+def _fit_to_model(model: TrainedModel, config: FeaturesConfig) -> tuple[Sequence[int], int]:
+    depth, limit = model.config.num_hidden_layers, model.config.max_position_embeddings
+    layers = config.layers or _DEFAULT_LAYERS[:depth]
+    for layer in layers:
+        if not -depth <= layer < depth:
+            raise UserError(f"--layers has {layer}, but the model's run from {-depth} to {depth - 1}.")
+    max_length = config.max_seq_length or min(_DEFAULT_LENGTH, limit)
+    if max_length > limit:
+        raise UserError(f"--max_seq_length={max_length} is above the model's limit of {limit}. Lower it.")
+    return layers, max_length
+
+
+def _read(config: FeaturesConfig) -> Iterator[tuple[int, str]]:
+    """Blank lines count, so that line n of the output belongs to line n of the input."""
+    try:
+        with open(os.path.expanduser(config.input_file), "rb", buffering=1 << 16) as file:
+            for number, text in read_lines(file, config.input_file, config.encoding):  # type: ignore[arg-type]
+                yield number - 1, text
+    except OSError as error:
+        raise UserError(f"Cannot read --input_file={config.input_file}: {error.strerror}.") from None
+
+
+def _tokenize(tokenizer: FullTokenizer, number: int, text: str, max_length: int) -> _Line:
+    first, *others = map(tokenizer.tokenize, text.rsplit(_PAIR_SEPARATOR, 1))
+    second = others[0] if others else []
+    excess = len(first) + len(second) + (3 if second else 2) - max_length
+    for _ in range(excess):
+        (first if len(first) > len(second) else second).pop()
+    first, second = [CLS, *first, SEP], [*second, SEP] if second else []
+    return _Line(number, first + second, [0] * len(first) + [1] * len(second), excess > 0)
+
+
+def _pad(tokenizer: FullTokenizer, batch: Sequence[_Line]) -> np.ndarray:
+    """Ids, mask and segments, as long as the batch's longest line."""
+    inputs = np.zeros((3, len(batch), max(len(line.tokens) for line in batch)), np.int32)
+    for row, line in enumerate(batch):
+        ids = tokenizer.convert_tokens_to_ids(line.tokens)
+        inputs[:, row, : len(ids)] = ids, [1] * len(ids), line.segment_ids
+    return inputs
+
+
+def _to_json(line: _Line, layers: Sequence[int], states: np.ndarray) -> str:
+    rounded = states[: len(line.tokens)].astype(np.float64).round(_DECIMALS).tolist()
+    features = [
+        {"token": token, "layers": [{"index": i, "values": v} for i, v in zip(layers, values, strict=True)]}
+        for token, values in zip(line.tokens, rounded, strict=True)
+    ]
+    return json.dumps({"linex_index": line.number, "features": features})  # So spelt in the original.
+
+
+@contextlib.contextmanager
+def _writing(config: FeaturesConfig) -> Iterator[TextIO]:
+    """The output takes its name only once it is whole. A pipe or a device is written to directly."""
+    target = Path(config.output_file).expanduser()
+    if files.is_remote(config.output_file):
+        raise UserError(f"--output_file={config.output_file} is not local. Write it here, and copy it.")
+    is_stream = str(target).startswith(_STREAMS) or (target.exists() and not target.is_file())
+    if not is_stream and (target := target.resolve()) == Path(config.input_file).expanduser().resolve():
+        raise UserError(f"--output_file={config.output_file} is the input. Choose another name.")
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial") if not is_stream else None
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with open(partial or target, "w" if partial else "a") as output:
+            yield output
+        if partial:
+            files.sync(partial)
+            partial.replace(target)
+    except OSError as error:
+        raise UserError(f"Cannot write --output_file={config.output_file}: {error.strerror}.") from None
+    finally:
+        if partial:
+            with contextlib.suppress(OSError):
+                partial.unlink()
