@@ -13,6 +13,7 @@ import functools
 import itertools
 import json
 import logging
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -86,7 +87,9 @@ def create_records(
     vocabulary.require(UNK, CLS, SEP, MASK)
     vocabulary.check_case(settings.do_lower_case)
     checks.warn_of_low_prediction_cap(settings)
-    sources = find_sources(corpus.inputs, exclude=[*output.paths, vocabulary.source])
+    sources = find_sources(
+        corpus.inputs, exclude=[*output.paths, *filter(os.path.isfile, [vocabulary.source])]
+    )
     try:
         with output.open(vocabulary) as scratch:
             tools = _Tools(scratch / "pieces.json", settings, corpus.language)
