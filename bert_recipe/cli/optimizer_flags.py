@@ -54,7 +54,12 @@ def define(flags: Flags, *, optimizer_type: str) -> None:
     flags.real(
         "decay_power", None, "The power of the rate's decay. Default: 0.5 for LAMB, 1 for Adam.", minimum=0
     )
-    flags.integer("aggregate_num", None, "The most tensors in one fused update. Default: all.", minimum=1)
+    flags.integer(
+        "aggregate_num",
+        None,
+        "The most tensors in one fused update. Default: all on a GPU, 1 on a CPU.",
+        minimum=1,
+    )
 
     flags.group("Precision")
     flags.boolean("use_fp16", False, "Compute in float16 from float32 weights, with a dynamic loss scale.")

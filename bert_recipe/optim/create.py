@@ -70,7 +70,7 @@ def create_optimizer(
         loss_scale_factor: What the scale is multiplied or divided by.
         loss_scale_floor: The least the scale shrinks to.
         allreduce_dtype: The type on the wire. By default float16 in either fp16 mode, else the gradients'.
-        aggregate_num: The most tensors that one fused program updates. By default all; 1 fuses nothing.
+        aggregate_num: The most tensors that one fused program updates. By default all.
         replicated: False if each rank holds other variables. Only the norm and the vote are then shared.
         jit_compile: True compiles the loss with XLA, as well as the update. False compiles neither.
         **rule_options: Passed to `LAMBOptimizer` or `AdamWeightDecayOptimizer`.

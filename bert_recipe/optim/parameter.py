@@ -1,6 +1,6 @@
 """One trainable variable together with what the optimizer keeps for it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -15,8 +15,19 @@ def zeros_like(variable: tf.Variable, name: str) -> tf.Variable:
     return tf.Variable(tf.zeros(variable.shape, dtype), trainable=False, name=name)
 
 
+class Slots(NamedTuple):
+    """A parameter as a function's argument. Parameters of one shape and kind share a compiled function."""
+
+    master: tf.Variable
+    half: tf.Variable | None  # The model's copy, if that is not the master.
+    m: tf.Variable
+    v: tf.Variable
+    decays: bool
+    adapts: bool
+
+
 class Parameter(tf.Module):
-    """`master` is what the optimizer updates: a float32 copy of a half-precision variable, else the variable."""
+    """`master` is what is updated: a float32 copy of a half-precision variable, else the variable itself."""
 
     def __init__(self, variable: Any) -> None:
         super().__init__()
@@ -29,8 +40,6 @@ class Parameter(tf.Module):
         self.m = zeros_like(self.variable, f"{self.path}/adam_m")
         self.v = zeros_like(self.variable, f"{self.path}/adam_v")
 
-    def assign(self, value: tf.Tensor) -> None:
-        """Sets the master, and the model's variable from it."""
-        self.master.assign(value)
-        if self.master is not self.variable:
-            self.variable.assign(tf.cast(value, self.variable.dtype))
+    def slots(self, *, decays: bool, adapts: bool) -> Slots:
+        half = None if self.master is self.variable else self.variable
+        return Slots(self.master, half, self.m, self.v, decays, adapts)

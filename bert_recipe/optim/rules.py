@@ -3,15 +3,21 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import tensorflow as tf
 
 from bert_recipe.errors import UserError
-from bert_recipe.optim.parameter import Parameter, as_tf_variable
+from bert_recipe.optim.parameter import Parameter, Slots, as_tf_variable
 
 NO_DECAY = ("LayerNorm", "layer_norm", "bias")
 LearningRate = float | Callable[[tf.Tensor], tf.Tensor]
+
+
+class Scalars(NamedTuple):
+    rate: tf.Tensor
+    m_correction: tf.Tensor
+    v_correction: tf.Tensor
 
 
 def norm(values: tf.Tensor) -> tf.Tensor:
@@ -64,6 +70,9 @@ class AdamWeightDecayOptimizer(tf.Module):
     def decays(self, name: str) -> bool:
         return self.weight_decay_rate != 0 and not self._skips_decay(name)
 
+    def adapts(self, name: str) -> bool:
+        return False
+
     def rate_at(self, step: tf.Tensor) -> tf.Tensor:
         rate = self.learning_rate
         return tf.cast(rate(step) if callable(rate) else rate, tf.float32)
@@ -93,41 +102,51 @@ class AdamWeightDecayOptimizer(tf.Module):
 
         def apply() -> tf.Tensor:
             step = self._own_step.assign_add(1) - 1 if global_step is None else tf.identity(global_step)  # type: ignore[union-attr]
+            scalars = self.scalars_at(step)
             for (gradient, _), parameter in zip(pairs, parameters, strict=True):
-                self.update(parameter, tf.cast(tf.convert_to_tensor(gradient), parameter.m.dtype), step)
+                self.update(
+                    self.slots(parameter), tf.convert_to_tensor(tf.cast(gradient, parameter.m.dtype)), scalars
+                )
             return step
 
         # In a `tf.compat.v1` graph, only a function runs its assignments without being told to.
         return apply() if tf.executing_eagerly() else tf.function(apply, autograph=False)()
 
+    def slots(self, parameter: Parameter) -> Slots:
+        return parameter.slots(decays=self.decays(parameter.path), adapts=self.adapts(parameter.path))
+
+    def scalars_at(self, step: tf.Tensor) -> Scalars:
+        """What all tensors share in the update that starts at the zero-based `step`."""
+        return Scalars(
+            self.rate_at(step), self._correction(self.beta_1, step), self._correction(self.beta_2, step)
+        )
+
     def update(
-        self, parameter: Parameter, gradient: tf.Tensor, step: tf.Tensor, present: tf.Tensor | None = None
+        self, slots: Slots, gradient: tf.Tensor, scalars: Scalars, present: tf.Tensor | bool = True
     ) -> None:
-        """Updates one tensor at the zero-based `step`, unless `present` is false."""
-        weight = parameter.master.read_value()
-        m = self.beta_1 * parameter.m + (1 - self.beta_1) * gradient
-        v = self.beta_2 * parameter.v + (1 - self.beta_2) * tf.square(gradient)
-        rate = tf.cast(self.rate_at(step), weight.dtype)
-        if present is not None:
-            m, v = tf.where(present, m, parameter.m), tf.where(present, v, parameter.v)
-            rate *= tf.cast(present, weight.dtype)
-        parameter.m.assign(m)
-        parameter.v.assign(v)
-
-        if self.bias_correction:
-            m *= _correction(self.beta_1, step, m.dtype)
-            v *= _correction(self.beta_2, step, v.dtype)
-        direction = m / (tf.sqrt(v) + self.epsilon)
-        if self.decays(parameter.path):
+        """Updates one tensor and its moments, if its gradient is `present`."""
+        weight = slots.master.read_value()
+        rate, m_correction, v_correction = (tf.cast(scalar, weight.dtype) for scalar in scalars)
+        m = tf.where(present, self.beta_1 * slots.m + (1 - self.beta_1) * gradient, slots.m)
+        v = tf.where(present, self.beta_2 * slots.v + (1 - self.beta_2) * tf.square(gradient), slots.v)
+        direction = m * m_correction / (tf.sqrt(v * v_correction) + self.epsilon)
+        if slots.decays:
             direction += self.weight_decay_rate * weight
-        parameter.assign(weight - rate * self._trust_ratio(parameter.path, weight, direction) * direction)
+        if slots.adapts:
+            rate *= self._trust_ratio(weight, direction)
+        weight -= tf.where(present, rate, 0) * direction
 
-    def _trust_ratio(self, name: str, weight: tf.Tensor, direction: tf.Tensor) -> tf.Tensor | float:
+        for variable, value in ((slots.master, weight), (slots.half, weight), (slots.m, m), (slots.v, v)):
+            if variable is not None:
+                variable.assign(tf.cast(value, variable.dtype), read_value=False)
+
+    def _correction(self, beta: float, step: tf.Tensor) -> tf.Tensor:
+        if not self.bias_correction:
+            return tf.ones(())
+        return tf.cast(1 / (1 - tf.constant(beta, tf.float64) ** tf.cast(step + 1, tf.float64)), tf.float32)
+
+    def _trust_ratio(self, weight: tf.Tensor, direction: tf.Tensor) -> tf.Tensor | float:
         return 1.0
-
-
-def _correction(beta: float, step: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    return tf.cast(1 / (1 - tf.constant(beta, tf.float64) ** tf.cast(step + 1, tf.float64)), dtype)
 
 
 class LAMBOptimizer(AdamWeightDecayOptimizer):
@@ -154,9 +173,10 @@ class LAMBOptimizer(AdamWeightDecayOptimizer):
             raise UserError(f"lower_bound ({lower_bound}) must be from 0 to upper_bound ({upper_bound}).")
         self._skips_adaptation = _patterns("exclude_from_layer_adaptation", exclude_from_layer_adaptation)
 
-    def _trust_ratio(self, name: str, weight: tf.Tensor, direction: tf.Tensor) -> tf.Tensor | float:
-        if self._skips_adaptation(name):
-            return 1.0
+    def adapts(self, name: str) -> bool:
+        return not self._skips_adaptation(name)
+
+    def _trust_ratio(self, weight: tf.Tensor, direction: tf.Tensor) -> tf.Tensor | float:
         weight_norm = tf.clip_by_value(norm(weight), self.lower_bound, self.upper_bound)
         direction_norm = norm(direction)
         return tf.where((weight_norm > 0) & (direction_norm > 0), weight_norm / direction_norm, 1)

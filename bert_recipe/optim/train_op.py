@@ -1,7 +1,6 @@
 """One update: accumulate, sum over the ranks, vote on finiteness, clip, apply."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,13 +8,12 @@ import tensorflow as tf
 
 from bert_recipe.distributed.world import World
 from bert_recipe.errors import UserError
+from bert_recipe.optim.fused import FusedPasses, Gradients, times
 from bert_recipe.optim.loss_scale import DynamicLossScale
 from bert_recipe.optim.parameter import Parameter
 from bert_recipe.optim.reduction import GradientSum
 from bert_recipe.optim.rules import AdamWeightDecayOptimizer
 from bert_recipe.optim.window import Window
-
-Gradients = Sequence[tf.Tensor]
 
 
 class StepResult(NamedTuple):
@@ -74,11 +72,13 @@ class TrainOp(tf.Module):
         self._loss: Any = loss
         self._world = world
         self._options = options
-        self._window = Window(optimizer.track(variables))
 
         self._replicas = world.size if options.replicated else 1
         self.reduces_each_micro_batch = self._replicas > 1 and not options.allreduce_post_accumulation
         compile_loss, compile_update = options.jit_compile is True, options.jit_compile is not False
+        parameters = optimizer.track(variables)
+        self._passes = FusedPasses(optimizer, options.clip_gradient, options.aggregate_num, compile_update)
+        self._window = Window(parameters, self._passes)
         is_scaled = loss_scale.multiplier > 1
         self._sum = GradientSum(
             world, options.wire_dtype, loss_is_scaled=is_scaled, jit_compile=compile_update
@@ -86,17 +86,8 @@ class TrainOp(tf.Module):
         self._backward = _function(self._differentiate, True) if compile_loss else self._differentiate
         self._backward_and_add = _function(self._add_locally, True) if compile_loss else self._add_locally
         self._add = _function(self._sum_and_add)
-        self._norm = _function(self._squared_norm, compile_update)
-        self._clear = _function(self._window.clear, compile_update)
         self._close = _function(self._close_window)
-        self._vote = _function(self._settle)
-        size = options.aggregate_num or len(variables)
-        self._programs = tuple(
-            _function(
-                functools.partial(self._update, slice(start, start + size)), compile_update and size > 1
-            )
-            for start in range(0, len(variables), size)
-        )
+        self._discard = _function(self._discard_window)
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -135,14 +126,13 @@ class TrainOp(tf.Module):
 
     def discard(self) -> tf.Tensor:
         """Empties the window without updating. Returns whether its gradients were finite on every rank."""
-        finite = self._vote()[2]
-        self._clear()
-        return finite
+        return self._discard()
 
     def copy_masters_to_model(self) -> None:
         """Brings half-precision variables in line with masters that were assigned from outside."""
         for parameter in self.parameters:
-            parameter.assign(parameter.master.read_value())
+            if parameter.master is not parameter.variable:
+                parameter.variable.assign(tf.cast(parameter.master, parameter.variable.dtype))
 
     @property
     def nominal_weight(self) -> float:
@@ -181,9 +171,7 @@ class TrainOp(tf.Module):
         if self.reduces_each_micro_batch:
             # Only the division by ranks comes before the wire. The one by steps could underflow float16.
             steps = self._options.num_accumulation_steps
-            gradients = self._sum(
-                [tf.cast(weight * steps, gradient.dtype) * gradient for gradient in gradients]
-            )
+            gradients = self._sum(times(gradients, weight * steps))
             weight = tf.constant(1 / steps)
         self._window.add(gradients, weight, missing)
 
@@ -192,7 +180,7 @@ class TrainOp(tf.Module):
         gradients = [total.read_value() for total in self._window.sums]
         if self._replicas > 1 and not self.reduces_each_micro_batch:
             gradients = self._sum(gradients)
-        squared_norm = self._norm(gradients, self.loss_scale())
+        squared_norm = self._passes.squared_norm(gradients, self._unscaling())
         ballot = tf.cast(tf.concat([[tf.math.is_finite(squared_norm)], self._window.untouched], 0), tf.int32)
         if self._options.replicated:
             ballot = self._world.minimum(ballot, "vote")
@@ -201,38 +189,30 @@ class TrainOp(tf.Module):
             squared_norm = self._world.sum(squared_norm, "squared_norm")
         return gradients, tf.sqrt(squared_norm), ballot[0] == 1, ballot[1:] == 0
 
-    def _unscale(self, gradient: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
-        gradient *= tf.cast(self._options.rescale_grad / scale, gradient.dtype)
-        if limit := self._options.clip_gradient:
-            # An overflow must survive the clipping, to be seen by the vote.
-            return tf.where(tf.math.is_finite(gradient), tf.clip_by_value(gradient, -limit, limit), gradient)
-        return gradient
-
-    def _squared_norm(self, gradients: Gradients, scale: tf.Tensor) -> tf.Tensor:
-        squares = (tf.reduce_sum(tf.square(self._unscale(gradient, scale))) for gradient in gradients)
-        return tf.add_n([tf.cast(square, tf.float32) for square in squares])
-
-    def _update(self, group: slice, gradients: Gradients, grad_norm: tf.Tensor, present: tf.Tensor) -> None:
-        clip_norm = self._options.clip_norm
-        clipping = clip_norm / tf.maximum(grad_norm, clip_norm) if clip_norm else 1.0
-        step, scale = tf.identity(self.global_step), self.loss_scale()
-        members = zip(self.parameters[group], gradients[group], tf.unstack(present)[group], strict=True)
-        for parameter, gradient, is_present in members:
-            gradient = self._unscale(gradient, scale) * tf.cast(clipping, gradient.dtype)
-            self.optimizer.update(parameter, gradient, step, is_present)
+    def _unscaling(self) -> tf.Tensor:
+        return self._options.rescale_grad / self.loss_scale()
 
     def _close_window(self) -> UpdateResult:
         gradients, grad_norm, finite, present = self._settle()
-        learning_rate = self.optimizer.rate_at(self.global_step)
+        clip_norm = self._options.clip_norm
+        clipping = clip_norm / tf.maximum(grad_norm, clip_norm) if clip_norm else tf.ones(())
+        scalars, unscaling = self.optimizer.scalars_at(tf.identity(self.global_step)), self._unscaling()
+        tf.cond(
+            finite,
+            lambda: self._passes.update(gradients, unscaling, clipping, scalars, present),
+            lambda: None,
+        )
 
-        def update() -> None:
-            for program in self._programs:
-                program(gradients, grad_norm, present)
-
-        tf.cond(finite, update, lambda: None)
         self.global_step.assign_add(tf.cast(finite, self.global_step.dtype))
         self.skipped_updates.assign_add(tf.cast(~finite, tf.int64))
         self.loss_scale.update(finite)
-        with tf.control_dependencies([tf.identity(self.global_step)]):
-            self._clear()
-        return UpdateResult(finite, grad_norm, learning_rate)
+        # Once the update has let go of the sums, they can be cleared in place.
+        with tf.control_dependencies([self.parameters[-1].m.read_value()]):
+            self._window.clear()
+        return UpdateResult(finite, grad_norm, scalars.rate)
+
+    def _discard_window(self) -> tf.Tensor:
+        finite = self._settle()[2]
+        with tf.control_dependencies([finite]):
+            self._window.clear()
+        return finite

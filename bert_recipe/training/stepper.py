@@ -38,6 +38,10 @@ def build_train_op(task: Task, config: TrainingConfig, plan: Plan, world: World)
         # float16. The accumulator divides by the same number again, in float32.
         return tf.add_n(list(terms.values())) * (plan.ranks * plan.accumulation), terms
 
+    options = dict(config.optimizer_options)
+    if not options.get("aggregate_num") and not tf.config.get_visible_devices("GPU"):
+        # A CPU has no kernel launches to save, and compiles a program for each shape far sooner than one for all.
+        options["aggregate_num"] = 1
     return create_optimizer(
         loss,
         plan.learning_rate,
@@ -50,7 +54,7 @@ def build_train_op(task: Task, config: TrainingConfig, plan: Plan, world: World)
         optimizer_type=config.optimizer_type,
         variables=task.model.trainable_variables,
         jit_compile=config.use_xla,
-        **config.optimizer_options,
+        **options,
     )
 
 
