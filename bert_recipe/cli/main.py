@@ -13,6 +13,7 @@ from typing import NoReturn
 from bert_recipe import __version__
 from bert_recipe.cli import console
 from bert_recipe.cli.flags import Flags
+from bert_recipe.distributed import watchdog
 from bert_recipe.errors import SharedError, UserError, suggestion
 
 COMMANDS = {
@@ -44,6 +45,13 @@ def load_command(name: str) -> tuple[ModuleType, Flags]:
 
 def run_command(name: str, argv: Sequence[str]) -> None:
     """Runs one subcommand in this process. A user's mistake raises `UserError`."""
+    try:
+        _run(name, argv)
+    finally:
+        watchdog.stop()
+
+
+def _run(name: str, argv: Sequence[str]) -> None:
     module, flags = load_command(name)
     if _HELP_FLAGS.intersection(argv):
         example = "\n".join(f"  {line}" for line in module.EXAMPLE.strip().splitlines())
@@ -58,7 +66,8 @@ def launch(name: str, argv: Sequence[str] | None = None) -> NoReturn:
     """Runs one subcommand as the whole program."""
     console.configure()
     try:
-        run_command(name, sys.argv[1:] if argv is None else argv)
+        # Any watchdog stays on, because leaving Horovod can hang as well.
+        _run(name, sys.argv[1:] if argv is None else argv)
     except UserError as error:
         console.fail(str(error), shared=isinstance(error, SharedError))
     except KeyboardInterrupt:

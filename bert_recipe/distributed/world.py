@@ -6,6 +6,7 @@ TensorFlow is imported where it is used, so that code which only reads records d
 import contextlib
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -94,6 +95,14 @@ def raise_first(messages: Sequence[str | None]) -> None:
     for rank, message in enumerate(messages):
         if message is not None:
             raise SharedError(f"{message} (On rank {rank}.)" if rank else message)
+
+
+def lost_contact(message: str) -> str | None:
+    """The cause, if `message` is that of a collective which failed because of another rank."""
+    found = re.search(
+        r"Horovod has been shut down|(Connection|Timed out|Read error|Socket|writev)[^\n{]*", message
+    )
+    return found[0].strip() if found and "Horovod" in message else None
 
 
 def join(stall_timeout_secs: float, *, horovod: bool | None = None, **init_options: Any) -> World:

@@ -10,7 +10,7 @@ import shutil
 import socket
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import tensorflow as tf
 
@@ -31,6 +31,7 @@ class CheckpointFolder:
         self._folder = Path(folder)
         self._staging = self._folder / ".staging"
         self._keep = keep
+        self._lock: IO[str] | None = None
         self._damaged: list[int] = []
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
         self._pending: concurrent.futures.Future[None] | None = None
@@ -39,7 +40,7 @@ class CheckpointFolder:
         return bundle.prefix_for(str(self._folder), step)
 
     def lock(self) -> None:
-        """Holds the folder until this process ends. The kernel releases the lock, however that happens."""
+        """Holds the folder until `close`. If this process is killed, the kernel releases it."""
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._lock = open(self._folder / ".lock", "a+")  # noqa: SIM115
@@ -59,6 +60,12 @@ class CheckpointFolder:
             os.write(self._lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
         except OSError as error:
             raise UserError(f"Cannot write to --output_dir={self._folder}: {error.strerror}.") from None
+
+    def close(self) -> None:
+        """Lets a save in progress finish, then releases the folder."""
+        self._writer.shutdown()
+        if self._lock:
+            self._lock.close()
 
     def load_newest(self, load: Callable[[bundle.Bundle], Result]) -> Result | None:
         """Calls `load` on the newest checkpoint that can be read whole. None if the folder has none."""

@@ -28,11 +28,11 @@ _COMPUTE_DTYPES = {"float32": tf.float32, "fp16": tf.float16, "manual_fp16": tf.
 class Run:
     """Only rank 0 touches the output folder, so the other ranks need not see it. All ranks make every call."""
 
-    def __init__(self, task: Task, config: TrainingConfig, world: World) -> None:
+    def __init__(self, task: Task, config: TrainingConfig, world: World, folder: CheckpointFolder) -> None:
         self.task, self.config, self.world = task, config, world
         self.plan: Plan | None = None
         self.train_op: TrainOp | None = None
-        self.folder = CheckpointFolder(config.output_dir, config.keep_checkpoint_max)
+        self.folder = folder
         may_write = config.do_train and not config.dry_run
         with world.failing_together():
             if config.do_train and task.train_data:

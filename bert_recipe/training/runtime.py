@@ -1,6 +1,8 @@
 """Process-wide settings for training. They are made when a run starts, never on import."""
 
+import contextlib
 import ctypes
+import gc
 import logging
 import os
 import sys
@@ -20,6 +22,8 @@ def start(config: TrainingConfig) -> world.World:
     if config.verbose_logging:
         os.environ["TF_CPP_MIN_LOG_LEVEL"] = "0"
         logging.getLogger("bert_recipe").setLevel(logging.DEBUG)
+    # Importing TensorFlow and tracing a model make millions of objects, and little garbage.
+    gc.set_threshold(100_000)
     import tensorflow as tf
 
     tf.get_logger().setLevel(logging.INFO if config.verbose_logging else logging.ERROR)
@@ -42,7 +46,8 @@ def start(config: TrainingConfig) -> world.World:
             logger.warning("This GPU trains in float32. --use_fp16 or --use_bf16 is usually much faster.")
     elif "TF_NUM_INTRAOP_THREADS" not in os.environ:
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        tf.config.threading.set_intra_op_parallelism_threads(max(1, cores // ranks.local_size))
+        with contextlib.suppress(RuntimeError):  # A program that already uses TensorFlow keeps its threads.
+            tf.config.threading.set_intra_op_parallelism_threads(max(1, cores // ranks.local_size))
     return ranks
 
 

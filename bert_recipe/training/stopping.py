@@ -23,18 +23,28 @@ def _record(number: int, _: FrameType | None) -> None:
 
 
 def listen_early() -> None:
-    """Holds a scheduler's warning for later. The other signals may still end a run that has nothing to save."""
+    """Starts the clock and holds a scheduler's warning. Until there is work to save, other signals kill."""
+    global _started
+    _started = time.monotonic()
+    _signals.clear()
     signal.signal(signal.SIGUSR1, _record)
 
 
 class StopRequests:
-    """From its creation on, a signal asks this rank to stop. A second Ctrl-C ends it at once."""
+    """Within its `with` block, a signal asks this rank to stop. A second Ctrl-C ends it at once."""
 
     def __init__(self, output_dir: str, max_run_seconds: float | None) -> None:
         self._file = os.path.join(output_dir, STOP_FILE)
         self._max_run_seconds = max_run_seconds
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-            signal.signal(number, _record)
+
+    def __enter__(self) -> None:
+        self._handlers = {
+            number: signal.signal(number, _record) for number in (signal.SIGTERM, signal.SIGINT)
+        }
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
 
     def reason(self) -> str | None:
         if _signals:

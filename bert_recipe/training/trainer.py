@@ -7,11 +7,14 @@ import os
 import time
 from collections.abc import Mapping
 
+import tensorflow as tf
+
 from bert_recipe import files
-from bert_recipe.distributed.world import World
-from bert_recipe.errors import SharedError
+from bert_recipe.distributed.world import World, lost_contact
+from bert_recipe.errors import SharedError, UserError
 from bert_recipe.model.weights import CONFIG_NAME
 from bert_recipe.optim import TrainOp
+from bert_recipe.training.checkpoints import CheckpointFolder
 from bert_recipe.training.config import TrainingConfig
 from bert_recipe.training.consensus import Consensus
 from bert_recipe.training.evaluation import Predictor
@@ -30,7 +33,24 @@ logger = logging.getLogger(__name__)
 
 def run_task(task: Task, config: TrainingConfig, world: World) -> None:
     """Trains, evaluates and finishes `task`, as far as `config` asks. Every rank calls it."""
-    run = Run(task, config, world)
+    try:
+        with contextlib.closing(CheckpointFolder(config.output_dir, config.keep_checkpoint_max)) as folder:
+            _start(Run(task, config, world, folder))
+    except tf.errors.ResourceExhaustedError:
+        raise UserError(
+            f"Out of memory with --train_batch_size={config.train_batch_size}. Lower it and raise the accumulation, "
+            "which gives the same updates, or pass --recompute_activations."
+        ) from None
+    except tf.errors.OpError as error:
+        if not (cause := lost_contact(error.message)):
+            raise
+        raise UserError(
+            f"Lost contact with another rank ({cause}). Rerun the same command to resume."
+        ) from None
+
+
+def _start(run: Run) -> None:
+    task, config, world = run.task, run.config, run.world
     shares = None
     with world.failing_together():
         if run.plan and task.train_data:
@@ -54,6 +74,10 @@ class _Trainer:
         self._skips_at_floor = 0
 
     def work(self) -> None:
+        with self._requests:
+            self._work_until_stopped()
+
+    def _work_until_stopped(self) -> None:
         run = self._run
         self._world.on_chief(self._reporter.open)
         try:
