@@ -1,0 +1,1 @@
+"""From labelled files to the examples of fine-tuning, without TensorFlow."""

@@ -1,0 +1,100 @@
+"""A column of labels as class numbers, or as the numbers that a regression predicts."""
+
+import collections
+import logging
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from bert_recipe.errors import UserError, suggestion
+
+__all__ = ["LabelColumn", "covers", "label_key"]
+
+logger = logging.getLogger(__name__)
+
+_MISSING = re.compile(r"|nan|#(n/a|name\?|(ref|value|div/0|num|null)!)", re.IGNORECASE)
+_WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0+")
+_COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
+
+
+def label_key(label: str) -> str:
+    """The same for the ways in which people and spreadsheets write one label: Good, good. and 1, 1.0."""
+    key = " ".join(unicodedata.normalize("NFKC", label).casefold().split()).removesuffix(".")
+    return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(key)) else key
+
+
+def covers(classes: Iterable[str], labels: Iterable[str]) -> bool:
+    return set(map(label_key, classes)) >= set(map(label_key, labels))
+
+
+class LabelColumn(NamedTuple):
+    path: str
+    lines: Sequence[int]
+    values: Sequence[str]
+
+    def classes(self) -> tuple[str, ...]:
+        """The distinct labels in their commonest spellings, with numbers in the order of their size."""
+        self._require_values()
+        spellings: dict[str, str] = {}
+        for label, _ in collections.Counter(self.values).most_common():
+            if (usual := spellings.setdefault(label_key(label), label)) != label:
+                logger.warning("%s: the label %r is read as %r.", self._place(label), label, usual)
+        counts = collections.Counter(map(label_key, self.values))
+        if len(counts) < 2:
+            raise UserError(
+                f"{self.path} has only the label {self.values[0]!r}. A classifier needs two or more."
+            )
+        if rare := [spellings[key] for key, count in counts.items() if count == 1]:
+            logger.warning(
+                "%s: only this row has the label %r (labels with one row: %d). Remove a row that is no "
+                "example, or pass --regression if the labels are scores.",
+                *(self._place(rare[0]), rare[0], len(rare)),
+            )
+        keys = sorted(
+            spellings, key=lambda key: (_number(key) if math.isfinite(_number(key)) else math.inf, key)
+        )
+        return tuple(key if _WHOLE_NUMBER.fullmatch(spellings[key]) else spellings[key] for key in keys)
+
+    def class_ids(self, classes: Sequence[str]) -> list[int]:
+        self._require_values()
+        by_key = {label_key(label): number for number, label in enumerate(classes)}
+        ids = {}
+        for label in dict.fromkeys(self.values):
+            if label_key(label) not in by_key:
+                raise UserError(
+                    f"{self._place(label)}: the label {label!r:.60} is not one of {list(classes)!r:.200}."
+                    f"{suggestion(label, classes)} Mend it, or list all labels with --labels."
+                )
+            ids[label] = classes.index(label) if label in classes else by_key[label_key(label)]
+        return [ids[label] for label in self.values]
+
+    def numbers(self) -> list[float]:
+        self._require_values()
+        has_decimal_commas = not any("." in value for value in self.values) and any(
+            "," in value and not _COULD_BE_THOUSANDS.fullmatch(value) for value in self.values
+        )
+        numbers = [_number(value.replace(",", ".") if has_decimal_commas else value) for value in self.values]
+        for value, number in zip(self.values, numbers, strict=True):
+            if not math.isfinite(number):
+                raise UserError(
+                    f"{self._place(value)}: the label {value!r:.60} is not a plain number. Write it like "
+                    "1234.5, with no unit and no mark between thousands."
+                )
+        return numbers
+
+    def _require_values(self) -> None:
+        for value in filter(_MISSING.fullmatch, dict.fromkeys(self.values)):
+            found = f" ({value})" if value else ""
+            raise UserError(f"{self._place(value)}: the row has no label{found}. Label it or remove it.")
+
+    def _place(self, value: str) -> str:
+        return f"{self.path}, line {self.lines[self.values.index(value)]}"
+
+
+def _number(text: str) -> float:
+    try:
+        return float(unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        return math.nan

@@ -1,0 +1,150 @@
+"""Texts and pairs of texts to classify: the layouts of GLUE, of XNLI and of a user's own table."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from bert_recipe.data.labelled.labels import LabelColumn
+from bert_recipe.data.labelled.splits import Split, customary_names
+from bert_recipe.data.labelled.tables import Row, TableFormat, read_table
+from bert_recipe.errors import UserError, suggestion
+
+__all__ = ["TASK_NAMES", "Layout", "Texts", "own_layout", "published_layout"]
+
+logger = logging.getLogger(__name__)
+
+_UNQUOTED = TableFormat(unquoted=True)
+_GLUE_FILES: dict[Split, list[str]] = {"train": ["train.tsv"], "eval": ["dev.tsv"], "predict": ["test.tsv"]}
+_PAIR = ("sentence1", "sentence2")
+_BINARY = ("0", "1")
+_ENTAILMENT = ("entailment", "not_entailment")
+_INFERENCE = ("contradiction", "entailment", "neutral")
+_CORRELATIONS = ("pearson", "spearman")
+_F1 = ("accuracy", "f1", "precision", "recall")
+
+
+class Texts(NamedTuple):
+    path: str
+    lines: list[int]
+    texts: list[list[str]]  # One or two for each example.
+    labels: LabelColumn | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    text_columns: tuple[str, ...]
+    label_column: str
+    classes: tuple[str, ...] = ()  # Empty if they come from the data, or if there are none.
+    metrics: tuple[str, ...] = ("accuracy",)
+    is_regression: bool = False
+    file_names: Mapping[Split, Sequence[str]] = dataclasses.field(default_factory=lambda: _GLUE_FILES)
+    table_format: TableFormat = _UNQUOTED
+
+    def read(self, path: str, split: Split, encoding: str = "utf-8") -> Texts:
+        rows = self._rows(path, split, encoding)
+        lines, texts = [row.line for row in rows], [row.cells[: len(self.text_columns)] for row in rows]
+        for number, column in enumerate(self.text_columns):
+            empty = [row.line for row in rows if not row.cells[number]]
+            if len(empty) == len(rows):
+                raise UserError(f"{path} has no text in the column {column!r}. Check --text_column.")
+            if empty:
+                logger.warning(
+                    "%s, line %d: %r is empty (rows like this: %d).", path, empty[0], column, len(empty)
+                )
+        labels = None if split == "predict" else LabelColumn(path, lines, [row.cells[-1] for row in rows])
+        return Texts(path, lines, texts, labels)
+
+    def _rows(self, path: str, split: Split, encoding: str) -> list[Row]:
+        return read_table(path, self._columns(split), encoding, self.table_format)
+
+    def _columns(self, split: Split) -> tuple[str, ...]:
+        return self.text_columns if split == "predict" else (*self.text_columns, self.label_column)
+
+
+class _Cola(Layout):
+    """Only its test file has a header."""
+
+    def _rows(self, path: str, split: Split, encoding: str) -> list[Row]:
+        header = () if split == "predict" else ("source", "label", "author's mark", "sentence")
+        return read_table(path, self._columns(split), encoding, _UNQUOTED._replace(header=header))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Xnli(Layout):
+    """Trains on a translation of MNLI. One file holds the held-out pairs of all languages."""
+
+    language: str = ""
+
+    def _rows(self, path: str, split: Split, encoding: str) -> list[Row]:
+        if split == "train":
+            rows = read_table(path, ("premise", "hypo", "label"), encoding, _UNQUOTED)
+            return [
+                Row(line, [*pair, label.replace("contradictory", "contradiction")])
+                for line, (*pair, label) in rows
+            ]
+        rows = read_table(path, ("language", *self._columns(split)), encoding, _UNQUOTED)
+        if self.language not in (languages := sorted({row.cells[0] for row in rows})):
+            raise UserError(
+                f"{path} has no rows for --language={self.language}. It has {', '.join(languages)}."
+            )
+        return [Row(line, cells[1:]) for line, cells in rows if cells[0] == self.language]
+
+
+def _mnli(genres: str) -> Layout:
+    names = _GLUE_FILES | {"eval": [f"dev_{genres}.tsv"], "predict": [f"test_{genres}.tsv"]}
+    return Layout(_PAIR, "gold_label", _INFERENCE, file_names=names)
+
+
+_GLUE = {
+    "cola": _Cola(("sentence",), "label", _BINARY, ("mcc", "accuracy")),
+    "mnli": _mnli("matched"),
+    "mnli-mm": _mnli("mismatched"),
+    "mrpc": Layout(("#1 String", "#2 String"), "Quality", _BINARY, _F1),
+    "qnli": Layout(("question", "sentence"), "label", _ENTAILMENT),
+    # In its first release, some questions run over several lines.
+    "qqp": Layout(
+        ("question1", "question2"),
+        "is_duplicate",
+        _BINARY,
+        _F1,
+        table_format=_UNQUOTED._replace(has_broken_rows=True),
+    ),
+    "rte": Layout(_PAIR, "label", _ENTAILMENT),
+    "sst-2": Layout(("sentence",), "label", _BINARY),
+    "sts-b": Layout(_PAIR, "score", metrics=_CORRELATIONS, is_regression=True),
+    "wnli": Layout(_PAIR, "label", _BINARY),
+}
+TASK_NAMES = (*_GLUE, "xnli")
+
+
+def published_layout(task_name: str, language: str = "zh", train_language: str | None = None) -> Layout:
+    """`task_name` may be in any letter case, with or without its hyphen. The languages are XNLI's."""
+    bare = task_name.lower().replace("-", "").replace("_", "")
+    if bare == "xnli":
+        names: dict[Split, list[str]] = {
+            "train": [f"multinli/multinli.train.{train_language or language}.tsv"],
+            "eval": ["xnli.dev.tsv"],
+            "predict": ["xnli.test.tsv"],
+        }
+        return _Xnli(_PAIR, "gold_label", _INFERENCE, file_names=names, language=language)
+    for name, layout in _GLUE.items():
+        if name.replace("-", "") == bare:
+            return layout
+    raise UserError(
+        f"--task_name={task_name} is not one of {', '.join(TASK_NAMES)}."
+        f"{suggestion(task_name.lower(), TASK_NAMES)} For a table of your own, leave it out."
+    )
+
+
+def own_layout(text_columns: Sequence[str], label_column: str, is_regression: bool = False) -> Layout:
+    if not 1 <= len(text_columns) <= 2:
+        raise UserError(f"--text_column takes one column, or two for pairs, not {list(text_columns)}.")
+    return Layout(
+        tuple(text_columns),
+        label_column,
+        metrics=_CORRELATIONS if is_regression else ("accuracy", "macro_f1", "mcc"),
+        is_regression=is_regression,
+        file_names=customary_names("csv", "tsv", "jsonl"),
+        table_format=TableFormat(),
+    )

@@ -1,0 +1,75 @@
+"""SQuAD's exact match and F1, in per cent (Rajpurkar et al., 2016 and 2018)."""
+
+import collections
+import re
+import string
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from bert_recipe.data.labelled.questions import Question
+
+__all__ = ["best_threshold", "score_answers"]
+
+_WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_ARTICLE = re.compile(r"\b(?:an?|the)\b")
+
+
+def score_answers(
+    questions: Sequence[Question], answers: Mapping[str, str], *, version_2: bool = False
+) -> dict[str, float]:
+    """Each question counts with the reference that suits its answer best. One without an answer scores 0."""
+    scores = _scores(questions, answers, version_2)
+    groups = {"": scores}
+    if version_2:
+        is_answerable = np.array([bool(question.answers) for question in questions])
+        groups |= {"has_answer_": scores[is_answerable], "no_answer_": scores[~is_answerable]}
+    return {
+        f"{prefix}{name}": 100 * float(mean)
+        for prefix, group in groups.items()
+        if len(group)
+        for name, mean in zip(("exact_match", "f1"), group.mean(0), strict=True)
+    }
+
+
+def best_threshold(
+    questions: Sequence[Question], best_spans: Mapping[str, str], null_odds: Mapping[str, float]
+) -> dict[str, float]:
+    """The best F1 that any threshold gives, where a question with greater odds gets no answer."""
+    answering = _scores(questions, best_spans, version_2=True)[:, 1]
+    abstaining = _scores(questions, dict.fromkeys(best_spans, ""), version_2=True)[:, 1]
+    odds, which = np.unique([null_odds[question.id] for question in questions], return_inverse=True)
+    totals = abstaining.sum() + np.cumsum([0, *np.bincount(which, answering - abstaining)])
+    # Midway between two questions' odds, so that a threshold still holds after it has been printed.
+    thresholds = [odds[0] - 1, *(odds[:-1] + odds[1:]) / 2, odds[-1] + 1]
+    best = totals.argmax()
+    return {
+        "best_f1": 100 * float(totals[best]) / len(questions),
+        "best_f1_threshold": float(thresholds[best]),
+    }
+
+
+def _scores(questions: Sequence[Question], answers: Mapping[str, str], version_2: bool) -> np.ndarray:
+    """Exact match and F1 for each question."""
+    scores = np.zeros((len(questions), 2))
+    for row, question in zip(scores, questions, strict=True):
+        if question.id not in answers:
+            continue
+        words = _words(answers[question.id])
+        references = [_words(answer.text) for answer in question.answers or ()]
+        if version_2:
+            references = list(filter(None, references))
+        if references:
+            row[:] = words in references, max(_overlap(words, reference) for reference in references)
+        else:
+            row[:] = not words
+    return scores
+
+
+def _words(text: str) -> list[str]:
+    return _ARTICLE.sub(" ", text.lower().translate(_WITHOUT_PUNCTUATION)).split()
+
+
+def _overlap(words: list[str], reference: list[str]) -> float:
+    shared = (collections.Counter(words) & collections.Counter(reference)).total()
+    return 2 * shared / (len(words) + len(reference)) if shared else 0.0

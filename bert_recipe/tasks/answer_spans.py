@@ -1,0 +1,86 @@
+"""From the logits of a question's windows to its best answers."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bert_recipe.data.labelled.windows import Windows
+
+__all__ = ["Candidate", "Decoder", "Ranking"]
+
+
+class Candidate(NamedTuple):
+    text: str
+    start_logit: float
+    end_logit: float
+
+    @property
+    def score(self) -> float:
+        return self.start_logit + self.end_logit
+
+
+class Ranking(NamedTuple):
+    spans: list[Candidate]  # Best first. Only a passage without words has none.
+    no_answer: Candidate
+
+    @property
+    def best_span(self) -> str:
+        return self.spans[0].text if self.spans else ""
+
+    @property
+    def null_odds(self) -> float:
+        """By how much having no answer outscores the best span."""
+        return self.no_answer.score - (self.spans[0].score if self.spans else 0.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoder:
+    n_best_size: int = 20
+    max_answer_length: int = 30  # In pieces.
+    allows_no_answer: bool = False
+    null_score_diff_threshold: float = 0.0
+
+    def rank(self, windows: Windows, logits: Sequence[np.ndarray]) -> Ranking:
+        """`logits` has a start and an end column for the positions of each window."""
+        spans: dict[str, Candidate] = {}
+        for candidate in self._candidates(windows, logits):
+            spans.setdefault(candidate.text, candidate)
+            if len(spans) == self.n_best_size:
+                break
+        # Every window but the answer's rightly votes for none, so the most doubtful vote counts.
+        no_answer = min((Candidate("", *window[0].tolist()) for window in logits), key=lambda c: c.score)
+        return Ranking(list(spans.values()), no_answer)
+
+    def answer(self, ranking: Ranking) -> str:
+        abstains = self.allows_no_answer and ranking.null_odds > self.null_score_diff_threshold
+        return "" if abstains else ranking.best_span
+
+    def n_best(self, ranking: Ranking) -> list[dict[str, str | float]]:
+        candidates = ranking.spans
+        if self.allows_no_answer or not candidates:
+            candidates = sorted([*candidates, ranking.no_answer], key=lambda c: -c.score)
+        odds = np.exp([candidate.score - candidates[0].score for candidate in candidates])
+        return [
+            {"text": text, "probability": probability, "start_logit": start, "end_logit": end}
+            for (text, start, end), probability in zip(candidates, (odds / odds.sum()).tolist(), strict=True)
+        ]
+
+    def _candidates(self, windows: Windows, logits: Sequence[np.ndarray]) -> Iterator[Candidate]:
+        """Every span that is short enough, best first. Each is scored in the window that owns its start."""
+        owners = windows.owners()
+        found = []
+        for number, (pieces, window) in enumerate(zip(windows.ranges, logits, strict=True)):
+            owned = np.flatnonzero(owners[pieces.start : pieces.stop] == number)
+            ends = owned[:, None] + np.arange(min(self.max_answer_length, len(pieces)))
+            fits = ends < len(pieces)
+            first, last = np.broadcast_to(owned[:, None], ends.shape)[fits], ends[fits]
+            found.append(
+                (first + pieces.start, last + pieces.start, window[1 + first, 0], window[1 + last, 1])
+            )
+        first, last, start_logits, end_logits = map(np.concatenate, zip(*found, strict=True))
+        for n in np.argsort(-(start_logits.astype(float) + end_logits), kind="stable"):
+            yield Candidate(
+                windows.passage.text_of(first[n], last[n]), float(start_logits[n]), float(end_logits[n])
+            )

@@ -1,0 +1,121 @@
+"""A class or a score for each text or pair of texts: GLUE, XNLI and a user's own table."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from bert_recipe.data.batch import Batch
+from bert_recipe.data.dataset import Example, ListDataset
+from bert_recipe.data.labelled.framing import truncate
+from bert_recipe.data.labelled.labels import LabelColumn, covers
+from bert_recipe.data.labelled.texts import Layout, Texts
+from bert_recipe.distributed import watchdog
+from bert_recipe.errors import UserError
+from bert_recipe.model import ops
+from bert_recipe.model.head_info import HeadInfo
+from bert_recipe.tasks import metrics
+from bert_recipe.tasks.fine_tuning import FineTuning, Inputs, Start
+from bert_recipe.training.task import Outputs, Predict
+
+__all__ = ["Classification"]
+
+logger = logging.getLogger(__name__)
+
+
+class Classification(FineTuning):
+    name = "classification"
+
+    def __init__(self, start: Start, inputs: Inputs, layout: Layout, encoding: str = "utf-8") -> None:
+        super().__init__(start, inputs, segments=len(layout.text_columns))
+        self._layout = layout
+        self._texts = {split: layout.read(path, split, encoding) for split, path in inputs.paths.items()}
+        if layout.is_regression:
+            self.head = HeadInfo("regression")
+        else:
+            training = self._texts.get("train")
+            self.head = HeadInfo(
+                "classification", self._choose_classes(training.labels if training else None)
+            )
+            logger.info("The labels are %s.", ", ".join(self.head.labels))
+        # All labels are checked before the slow part, which is the tokenizing.
+        self._targets = {split: self._read_targets(texts) for split, texts in self._texts.items()}
+        self._data = {
+            split: self._encode(texts, self._targets[split]) for split, texts in self._texts.items()
+        }
+        self.train_data = self._data.get("train")
+
+    def losses(self, batch: Batch, dropout_key: tf.Tensor | None) -> dict[str, tf.Tensor]:
+        losses = self._example_losses(self.model(batch, dropout_key), batch.labels)
+        return {"loss": tf.reduce_sum(losses * batch.example_weights)}
+
+    def outputs(self, batch: Batch) -> Outputs:
+        logits = self.model(batch)
+        scores = logits if self._layout.is_regression else tf.nn.softmax(logits)
+        return Outputs({"scores": scores, "loss": self._example_losses(logits, batch.labels)}, {})
+
+    def evaluate(self, predict: Predict) -> dict[str, float]:
+        results, gold = predict(self._data["eval"]).per_example, np.array(self._targets["eval"])
+        if self._layout.is_regression:
+            values = metrics.correlations(gold, results["scores"][:, 0])
+        else:
+            positive = self.head.labels.index("1") if "1" in self.head.labels else 1
+            values = metrics.class_metrics(gold, results["scores"].argmax(-1), positive)
+        chosen = {f"eval_{name}": values[name] for name in self._layout.metrics}
+        return chosen | {"eval_loss": float(results["loss"].mean(dtype=np.float64))}
+
+    def finish(self, predict: Predict) -> Mapping[str, str]:
+        if "predict" not in self._data:
+            return {}
+        scores = predict(self._data["predict"], batch_size=self.inputs.predict_batch_size).per_example[
+            "scores"
+        ]
+        if self._layout.is_regression:
+            best = scores[:, 0].tolist()
+        else:
+            best = [self.head.labels[number] for number in scores.argmax(-1)]
+        by_line = zip(self._texts["predict"].lines, best, strict=True)
+        return {
+            "test_results.tsv": self.as_tsv(scores.tolist()),
+            "test_predictions.tsv": self.as_tsv([("line", "prediction"), *by_line]),
+        }
+
+    def _example_losses(self, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        if self._layout.is_regression:
+            return tf.square(logits[:, 0] - labels)
+        return ops.cross_entropy(logits, labels)
+
+    def _choose_classes(self, training_labels: LabelColumn | None) -> tuple[str, ...]:
+        """A head that knows the labels keeps its order, or its weights would speak for the wrong ones."""
+        known, declared = self.start.labels("classification"), self._layout.classes
+        wanted = declared or (training_labels.classes() if training_labels else known)
+        if not wanted:
+            raise UserError(
+                "The model does not name its labels. Give a fine-tuned one, train it with --do_train, or "
+                "list the labels with --labels."
+            )
+        if covers(known, wanted) and not (declared and len(declared) < len(known)):
+            return known
+        if len(known) == len(wanted):
+            logger.warning("The head of %s is reused, with %s read as %s.", self.start.source, known, wanted)
+        return wanted
+
+    def _read_targets(self, texts: Texts) -> Sequence[float]:
+        if texts.labels is None:
+            return [0.0 if self._layout.is_regression else 0] * len(texts.lines)
+        return (
+            texts.labels.numbers() if self._layout.is_regression else texts.labels.class_ids(self.head.labels)
+        )
+
+    def _encode(self, texts: Texts, targets: Sequence[float]) -> ListDataset:
+        room = self.framer.room(len(self._layout.text_columns))
+        examples, cut = [], 0
+        for parts, target in zip(texts.texts, targets, strict=True):
+            segments = [self.framer.tokenizer.ids(text) for text in parts]
+            cut += sum(map(len, segments)) > room
+            examples.append(Example(*self.framer.frame(*truncate(segments, room)), target))
+            watchdog.beat()
+        note = f", {cut:,} of them cut to --max_seq_length={self.framer.max_length}" if cut else ""
+        logger.info("%s", f"Read {len(examples):,} examples from {texts.path}{note}.")
+        return ListDataset(examples)

@@ -1,0 +1,84 @@
+"""Scores for classes, for numbers and for entities. One that is undefined, such as 0 of 0, is 0."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bert_recipe.data.labelled.conll import OUTSIDE, split_tag
+
+__all__ = ["class_metrics", "correlations", "entities", "entity_metrics"]
+
+
+def _ratio(part: float, whole: float) -> float:
+    return float(part / whole) if whole else 0.0
+
+
+def _retrieval(correct: float, predicted: float, gold: float) -> dict[str, float]:
+    return {
+        "precision": _ratio(correct, predicted),
+        "recall": _ratio(correct, gold),
+        "f1": _ratio(2 * correct, predicted + gold),
+    }
+
+
+def class_metrics(gold: np.ndarray, predicted: np.ndarray, positive: int = 1) -> dict[str, float]:
+    """Precision, recall and F1 are the `positive` class's. Macro F1 is over the classes that occur."""
+    classes = max(gold.max(), predicted.max(), positive) + 1
+    hits, guesses, truths = (
+        np.bincount(ids, minlength=classes).astype(float)
+        for ids in (gold[gold == predicted], predicted, gold)
+    )
+    total, occurs = float(len(gold)), guesses + truths > 0
+    # Matthews' coefficient for any number of classes (Gorodkin, 2004).
+    spread = np.sqrt((total**2 - guesses @ guesses) * (total**2 - truths @ truths))
+    return {
+        "accuracy": _ratio(hits.sum(), total),
+        **_retrieval(hits[positive], guesses[positive], truths[positive]),
+        "macro_f1": float(np.mean(2 * hits[occurs] / (guesses + truths)[occurs])),
+        "mcc": _ratio(hits.sum() * total - guesses @ truths, spread),
+    }
+
+
+def correlations(gold: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+    return {"pearson": _pearson(gold, predicted), "spearman": _pearson(_ranks(gold), _ranks(predicted))}
+
+
+def _pearson(x: np.ndarray, y: np.ndarray) -> float:
+    return float(np.corrcoef(x, y)[0, 1]) if np.ptp(x) and np.ptp(y) else 0.0
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Equal values share the mean of their ranks."""
+    _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - (counts - 1) / 2)[which]
+
+
+def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
+    """Each entity's type, first word and last word, in any of IO, IOB1, IOB2, IOBES and BILOU.
+
+    As in the CoNLL shared tasks, an I that continues nothing opens an entity.
+    """
+    found: list[tuple[str, int, int]] = []
+    is_open = False
+    for place, (prefix, kind) in enumerate(map(split_tag, tags)):
+        if is_open and prefix in "IEL" and found[-1][0] == kind:
+            found[-1] = kind, found[-1][1], place
+        elif prefix != OUTSIDE:
+            found.append((kind, place, place))
+        is_open = prefix in "BI"
+    return found
+
+
+def entity_metrics(gold: Sequence[Sequence[str]], predicted: Sequence[Sequence[str]]) -> dict[str, float]:
+    """An entity is right only if its type and both its ends are. Several types also get an F1 each."""
+    truths, guesses = (
+        {(*entity, number) for number, tags in enumerate(sentences) for entity in entities(tags)}
+        for sentences in (gold, predicted)
+    )
+    groups = truths & guesses, guesses, truths
+    metrics = _retrieval(*map(len, groups))
+    if len(kinds := sorted({entity[0] for entity in truths | guesses})) > 1:
+        for kind in kinds:
+            counts = (sum(entity[0] == kind for entity in group) for group in groups)
+            metrics[f"f1_{kind}"] = _retrieval(*counts)["f1"]
+    return metrics

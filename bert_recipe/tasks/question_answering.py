@@ -1,0 +1,150 @@
+"""The span of a passage that answers a question, or that there is none: SQuAD 1.1 and 2.0."""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from bert_recipe.data.batch import Batch
+from bert_recipe.data.dataset import ListDataset
+from bert_recipe.data.labelled.questions import Question, answer_spans, read_questions
+from bert_recipe.data.labelled.windows import Windower, Windows
+from bert_recipe.distributed import watchdog
+from bert_recipe.errors import UserError
+from bert_recipe.model import ops
+from bert_recipe.model.head_info import HeadInfo
+from bert_recipe.tasks.answer_scores import best_threshold, score_answers
+from bert_recipe.tasks.answer_spans import Decoder, Ranking
+from bert_recipe.tasks.fine_tuning import FineTuning, Inputs, Start
+from bert_recipe.training.task import Outputs, Predict
+
+__all__ = ["QuestionAnswering", "span_losses"]
+
+logger = logging.getLogger(__name__)
+
+_IMPOSSIBLE_LOGIT = -1e9
+
+
+def span_losses(logits: tf.Tensor, batch: Batch) -> tf.Tensor:
+    """Each example's mean loss for its start and its end, with a softmax over its own positions alone."""
+    examples = tf.range(tf.shape(batch.labels)[0])
+    is_own = (examples[:, None] == batch.position_examples) & (batch.position_weights > 0)  # [E, P]
+    targets = tf.argmax(tf.cast(is_own, tf.int32), 1, tf.int32)[:, None] + batch.labels  # [E, 2]
+    start_loss, end_loss = (
+        ops.cross_entropy(tf.where(is_own, logits[:, side], _IMPOSSIBLE_LOGIT), targets[:, side])
+        for side in (0, 1)
+    )
+    return (start_loss + end_loss) / 2
+
+
+class QuestionAnswering(FineTuning):
+    """The questions to predict are also the held-out ones, as in the original."""
+
+    name = "question_answering"
+    head = HeadInfo("question_answering")
+    evaluates_last = False  # If `finish` follows an evaluation of the final weights, it reuses those answers.
+
+    def __init__(
+        self, start: Start, inputs: Inputs, decoder: Decoder, *, doc_stride: int, max_query_length: int
+    ) -> None:
+        super().__init__(start, inputs, segments=2)
+        self._decoder = decoder
+        self._windower = Windower(self.framer, doc_stride, max_query_length)
+        self._rankings: dict[str, Ranking] = {}
+
+        self._questions: list[Question] = []
+        if path := inputs.paths.get("predict"):
+            self._questions = read_questions(path)
+            self._windows, self._predict_data = self._cut(
+                path, self._questions, [None] * len(self._questions)
+            )
+        self.train_data = None
+        if path := inputs.paths.get("train"):
+            questions = read_questions(path)
+            self._require_answers(path, questions)
+            _, self.train_data = self._cut(path, questions, answer_spans(path, questions))
+
+    @property
+    def has_references(self) -> bool:
+        return any(question.answers for question in self._questions)
+
+    def require_references(self) -> None:
+        self._require_answers(self.inputs.paths["predict"], self._questions)
+
+    def losses(self, batch: Batch, dropout_key: tf.Tensor | None) -> dict[str, tf.Tensor]:
+        return {
+            "loss": tf.reduce_sum(span_losses(self.model(batch, dropout_key), batch) * batch.example_weights)
+        }
+
+    def outputs(self, batch: Batch) -> Outputs:
+        return Outputs({}, {"logits": self.model(batch)})
+
+    def evaluate(self, predict: Predict) -> dict[str, float]:
+        self._rank(predict)
+        version_2 = self._decoder.allows_no_answer
+        scores = score_answers(self._questions, self._answers(), version_2=version_2)
+        if version_2:
+            best_spans = {key: ranking.best_span for key, ranking in self._rankings.items()}
+            scores |= best_threshold(self._questions, best_spans, self._null_odds())
+        return scores
+
+    def finish(self, predict: Predict) -> Mapping[str, str]:
+        if not self._questions:
+            return {}
+        if not self.evaluates_last:
+            self._rank(predict)
+        contents: dict[str, Mapping[str, Any]] = {
+            "predictions.json": self._answers(),
+            "nbest_predictions.json": {key: self._decoder.n_best(r) for key, r in self._rankings.items()},
+        }
+        if self._decoder.allows_no_answer:
+            contents["null_odds.json"] = self._null_odds()
+        return {name: json.dumps(content, indent=4) + "\n" for name, content in contents.items()}
+
+    def _require_answers(self, path: str, questions: Sequence[Question]) -> None:
+        for question in questions:
+            if question.answers is None:
+                raise UserError(
+                    f"{path}, question {question.id}: there are no answers to learn from or to score by. "
+                    "Add them. To predict alone, pass --do_predict --nodo_eval."
+                )
+            if not question.answers and not self._decoder.allows_no_answer:
+                raise UserError(
+                    f"{path}, question {question.id}: it has no answer, as in SQuAD 2.0. "
+                    "Pass --version_2_with_negative."
+                )
+
+    def _cut(
+        self, path: str, questions: Sequence[Question], spans: Sequence[tuple[int, int] | None]
+    ) -> tuple[list[Windows], ListDataset]:
+        windows, unreachable = [], []
+        for question, span in zip(questions, spans, strict=True):
+            windows.append(self._windower.cut(question, span))
+            if span and not any(example.label[0] for example in windows[-1].examples):
+                unreachable.append(question.id)
+            watchdog.beat()
+        if unreachable:
+            logger.warning(
+                "%s, question %s: no window holds the whole answer, so it is learnt as having none "
+                "(questions like this: %d). Raise --max_seq_length or lower --doc_stride.",
+                *(path, unreachable[0], len(unreachable)),
+            )
+        data = ListDataset([example for question in windows for example in question.examples])
+        logger.info("%s", f"Read {len(questions):,} questions from {path}, as {len(data):,} windows.")
+        return windows, data
+
+    def _rank(self, predict: Predict) -> None:
+        logits = iter(
+            predict(self._predict_data, batch_size=self.inputs.predict_batch_size).by_example("logits")
+        )
+        for question, windows in zip(self._questions, self._windows, strict=True):
+            self._rankings[question.id] = self._decoder.rank(windows, [next(logits) for _ in windows.ranges])
+            watchdog.beat()
+
+    def _answers(self) -> dict[str, str]:
+        return {key: self._decoder.answer(ranking) for key, ranking in self._rankings.items()}
+
+    def _null_odds(self) -> dict[str, float]:
+        return {key: ranking.null_odds for key, ranking in self._rankings.items()}

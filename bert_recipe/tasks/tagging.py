@@ -1,0 +1,117 @@
+"""A tag for each word, scored by entity: named-entity recognition."""
+
+import itertools
+import logging
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
+
+from bert_recipe.data.batch import Batch
+from bert_recipe.data.dataset import ListDataset
+from bert_recipe.data.labelled.conll import Sentence, read_sentences, sentence_examples, split_tag, tag_set
+from bert_recipe.data.labelled.splits import Split
+from bert_recipe.distributed import watchdog
+from bert_recipe.errors import UserError
+from bert_recipe.model import ops
+from bert_recipe.model.head_info import HeadInfo
+from bert_recipe.tasks import metrics
+from bert_recipe.tasks.fine_tuning import FineTuning, Inputs, Start
+from bert_recipe.training.task import Outputs, Predict
+
+__all__ = ["Tagging"]
+
+logger = logging.getLogger(__name__)
+
+
+class Tagging(FineTuning):
+    name = "tagging"
+
+    def __init__(
+        self,
+        start: Start,
+        inputs: Inputs,
+        encoding: str = "utf-8",
+        word_column: int = 1,
+        tag_column: int | None = None,
+    ) -> None:
+        super().__init__(start, inputs, segments=1)
+        self._sentences = {
+            split: read_sentences(path, encoding, word_column, tag_column)
+            for split, path in inputs.paths.items()
+        }
+        for split, sentences in self._sentences.items():
+            if split != "predict" and sentences[0].tags is None:
+                raise UserError(
+                    f"{inputs.paths[split]} has one column, so no tags. Put a tab and a tag after each word."
+                )
+        self.head = HeadInfo("token_classification", self._choose_tags())
+        logger.info("The tags are %s.", ", ".join(self.head.labels))
+        self._data = {split: self._encode(split) for split in self._sentences}
+        self.train_data = self._data.get("train")
+
+    def losses(self, batch: Batch, dropout_key: tf.Tensor | None) -> dict[str, tf.Tensor]:
+        losses = ops.cross_entropy(self.model(batch, dropout_key), batch.position_labels)
+        return {"loss": tf.reduce_sum(losses * batch.position_weights)}
+
+    def outputs(self, batch: Batch) -> Outputs:
+        return Outputs({}, {"tag": tf.argmax(self.model(batch), -1, tf.int32)})
+
+    def evaluate(self, predict: Predict) -> dict[str, float]:
+        return _score("eval", self._sentences["eval"], self._tag("eval", predict))
+
+    def finish(self, predict: Predict) -> Mapping[str, str]:
+        if "predict" not in self._data:
+            return {}
+        sentences = self._sentences["predict"]
+        predicted = self._tag("predict", predict, self.inputs.predict_batch_size)
+        blocks = (
+            self.as_tsv(list(zip(sentence.words, *filter(None, [sentence.tags]), tags, strict=True)))
+            for sentence, tags in zip(sentences, predicted, strict=True)
+        )
+        contents = {"test_predictions.tsv": "\n".join(blocks)}
+        if sentences[0].tags:
+            lines = [f"{name} = {value:.8g}" for name, value in _score("test", sentences, predicted).items()]
+            logger.info("%s: %s", self.inputs.paths["predict"], ", ".join(lines))
+            contents["test_results.txt"] = "".join(f"{line}\n" for line in sorted(lines))
+        return contents
+
+    def _choose_tags(self) -> tuple[str, ...]:
+        """A head that knows the tags keeps its order, or its weights would speak for the wrong ones."""
+        known = self.start.labels("token_classification")
+        if "train" not in self._sentences:
+            if not known:
+                raise UserError(
+                    "The model has no head that tags words. Give one that has, or pass --do_train."
+                )
+            return known
+        wanted = tag_set(self._sentences["train"])
+        if len(wanted) < 2:
+            raise UserError(f"{self.inputs.paths['train']} has only the tag {wanted[0]}. Check --tag_column.")
+        return known if set(known) >= set(wanted) else wanted
+
+    def _encode(self, split: Split) -> ListDataset:
+        sentences, path = self._sentences[split], self.inputs.paths[split]
+        if unknown := _types(tag_set(sentences)) - _types(self.head.labels):
+            logger.warning("%s has types that the model cannot predict: %s.", path, sorted(unknown))
+        # Held-out tags are compared as entities, so they need no ids and may follow another scheme.
+        tag_ids = {tag: number for number, tag in enumerate(self.head.labels)} if split == "train" else None
+        examples = []
+        for sentence in sentences:
+            examples.extend(sentence_examples(sentence, self.framer, tag_ids))
+            watchdog.beat()
+        logger.info("%s", f"Read {len(sentences):,} sentences from {path}, as {len(examples):,} examples.")
+        return ListDataset(examples)
+
+    def _tag(self, split: Split, predict: Predict, batch_size: int | None = None) -> list[list[str]]:
+        ids = predict(self._data[split], batch_size=batch_size).per_position["tag"]
+        tags = (self.head.labels[number] for number in ids)
+        return [list(itertools.islice(tags, len(sentence.words))) for sentence in self._sentences[split]]
+
+
+def _types(tags: Sequence[str]) -> set[str]:
+    return {kind for _, kind in map(split_tag, tags) if kind}
+
+
+def _score(prefix: str, sentences: Sequence[Sentence], predicted: list[list[str]]) -> dict[str, float]:
+    scores = metrics.entity_metrics([sentence.tags or () for sentence in sentences], predicted)
+    return {f"{prefix}_{name}": value for name, value in scores.items()}
