@@ -24,7 +24,7 @@ def _parse_span(text: str) -> tuple[int, int]:
 def define(
     flags: Flags, *, batch_size: int = 32, learning_rate: float = 5e-5, optimizer_type: str = "lamb"
 ) -> None:
-    """A command adds its own flags to the groups "Run" and "Batch and schedule", among them the run's length."""
+    """A command adds the flags for the length of its run to the group "Batch and schedule"."""
     flags.group("Run")
     flags.string(
         "bert_config_file", None, "The model's config. Default: the one that comes with --init_checkpoint."
@@ -32,7 +32,8 @@ def define(
     flags.string(
         "init_checkpoint",
         None,
-        "Weights to start from: a checkpoint, a run's folder, a Hugging Face folder or a model's name on the Hub.",
+        "Weights to start from: a checkpoint, a run's folder, "
+        "a Hugging Face folder or a model's name on the Hub.",
     )
     flags.string("output_dir", None, "Where checkpoints and logs go. A checkpoint in it is resumed.")
     flags.boolean("do_train", None, "Train. Default: on, unless something else is asked for.")
@@ -106,7 +107,8 @@ def to_config(flags: Flags, *, can_evaluate: bool, wants_other_work: bool = Fals
     has_horovod = flags.horovod if flags.horovod is not None else launcher.placement() is not None
     if flags.allreduce_dtype and not has_horovod:
         raise UserError(
-            f"--allreduce_dtype={flags.allreduce_dtype} needs Horovod. It may be float16, float32 or float64 under "
+            f"--allreduce_dtype={flags.allreduce_dtype} needs Horovod. It may be float16, "
+            "float32 or float64 under "
             "horovodrun or with --horovod; otherwise drop it."
         )
     do_train = not (flags.do_eval or wants_other_work) if flags.do_train is None else flags.do_train

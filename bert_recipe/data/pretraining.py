@@ -101,7 +101,8 @@ class PretrainingRecords:
                 if len(features[name]) != size:
                     raise self._fault(
                         index,
-                        f"it has {len(features[name])} {name}, but {self._records.describe(0)} sets the size at {size}. "
+                        f"it has {len(features[name])} {name}, but {self._records.describe(0)} sets the "
+                        f"size at {size}. "
                         "Keep records of different lengths apart",
                     )
 

@@ -31,7 +31,7 @@ _COMPANION_NAME = re.compile(
 def find_record_files(sources: Iterable[str | os.PathLike[str]]) -> list[str]:
     """Expands files, folders and patterns, in the order given and by name within each."""
     found: dict[str, str] = {}
-    for source in map(os.fspath, sources):
+    for source in map(str, sources):
         paths = [path for path in sorted(_expand(source)) if not _is_companion(path)]
         if not paths:
             raise UserError(f"No record files found at {source}. Give a folder, a file or a pattern.")

@@ -80,7 +80,7 @@ def _bad_header(path: str | os.PathLike[str], offset: int, header: bytes) -> Use
         return _damaged(path, offset, "is cut short" if len(header) < HEADER.size else "has a damaged header")
     for magic, name in _COMPRESSION_MAGIC.items():
         if header.startswith(magic):
-            return UserError(f"{path} is compressed with {name}. Records are read by position: decompress it.")
+            return UserError(f"{path} is compressed with {name}. Decompress it, for random access.")
     return UserError(f"{path} is not a TFRecord file, or its start is damaged. Replace it or move it away.")
 
 

@@ -16,7 +16,15 @@ logger = logging.getLogger(__name__)
 
 # "gelu" is the tanh form, as in the original. A Hugging Face config means the erf form by that name.
 ACTIVATIONS = ("gelu", "gelu_erf", "relu", "tanh", "linear")
-DROPOUT_FIELDS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
+# Layers and hidden size (Turc et al., 2019).
+STANDARD_SIZES = {
+    "tiny": (2, 128),
+    "mini": (4, 256),
+    "small": (4, 512),
+    "medium": (8, 512),
+    "base": (12, 768),
+    "large": (24, 1024),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +56,12 @@ class BertConfig:
             )
         if self.hidden_act not in ACTIVATIONS:
             raise UserError(f"hidden_act must be one of {', '.join(ACTIVATIONS)}, not {self.hidden_act!r}.")
+
+    @classmethod
+    def standard(cls, size: str, vocab_size: int = 30522) -> "BertConfig":
+        """One of the published sizes, from "tiny" to "large"."""
+        layers, hidden = STANDARD_SIZES[size]
+        return cls(vocab_size, hidden, layers, hidden // 64, 4 * hidden, type_vocab_size=2)
 
     @classmethod
     def from_dict(cls, json_object: Mapping[str, Any]) -> "BertConfig":

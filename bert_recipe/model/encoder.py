@@ -62,7 +62,9 @@ class SelfAttention(Layer):
         values = self._to_rows(self.value(tokens), token_grid)
 
         scores = tf.cast(self.matmul(queries, keys, transpose_b=True), tf.float32)  # [R, N, Q, S]
-        visible = reader_grid.sequence_ids[:, None, :, None] == token_grid.sequence_ids[:, None, None, :]
+        visible = tf.equal(
+            reader_grid.sequence_ids[:, None, :, None], token_grid.sequence_ids[:, None, None, :]
+        )
         weights = tf.nn.softmax(scores + tf.where(visible, 0.0, _HIDDEN_SCORE))
         weights = dropout(self.cast(weights), self.config.attention_probs_dropout_prob, key, self.scope)
 

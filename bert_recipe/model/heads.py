@@ -33,7 +33,7 @@ class MaskedLanguageHead(Layer):
 
 
 class LinearHead(Layer):
-    """`output_weights` of shape `[classes, H]` and `output_bias`, as all of the original's classifiers have."""
+    """`output_weights` of shape `[classes, H]` and `output_bias`, as in the original's classifiers."""
 
     def __init__(self, config: BertConfig, options: ModelOptions, scope: str, classes: int) -> None:
         super().__init__(config, options, scope)

@@ -65,7 +65,7 @@ def cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
 
         def gradient(upstream: tf.Tensor) -> tf.Tensor:
             probabilities = tf.exp(scores - log_total[:, None])
-            is_label = tf.range(tf.shape(scores)[1]) == labels[:, None]
+            is_label = tf.equal(tf.range(tf.shape(scores)[1]), labels[:, None])
             errors = tf.where(is_label, probabilities - 1, probabilities)
             return tf.cast(errors * upstream[:, None], logits.dtype)
 

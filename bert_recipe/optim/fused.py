@@ -1,6 +1,7 @@
 """The passes over all tensors that close a window, as programs that each take a group of tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -8,6 +9,15 @@ from bert_recipe.optim.parameter import Slots
 from bert_recipe.optim.rules import AdamWeightDecayOptimizer, Scalars
 
 Gradients = Sequence[tf.Tensor]
+
+# On its own, a smaller tensor would need thousands of updates to win back its compilation.
+_SMALLEST_COMPILED_TENSOR = 1 << 16
+
+
+class _Programs(NamedTuple):
+    norm: Callable[..., tf.Tensor]
+    update: Callable[..., None]
+    zero: Callable[..., None]
 
 
 def times(gradients: Gradients, factor: tf.Tensor) -> Gradients:
@@ -24,16 +34,23 @@ class FusedPasses:
         group_size: int | None,
         jit_compile: bool,
     ) -> None:
-        count = len(optimizer.parameters)
-        size = group_size or count
-        self._groups = [slice(start, start + size) for start in range(0, count, size)]
         self._optimizer = optimizer
         self._clip_gradient = clip_gradient
-        compiled = tf.function(jit_compile=jit_compile, autograph=False)
-        self._squared_norm, self._update, self._zero = map(compiled, (self._sum_squares, self._apply, _zero))
+        bodies = self._sum_squares, self._apply, _zero
+        compiled = _Programs(*(tf.function(body, jit_compile=True, autograph=False) for body in bodies))
+        # Inlined, a function would be optimised again for each tensor.
+        uninlined = tf.function(autograph=False, experimental_attributes={"_noinline": True})
+        plain = _Programs(*map(uninlined, bodies))
+
+        sizes = [parameter.master.shape.num_elements() for parameter in optimizer.parameters]
+        step = group_size or len(sizes)
+        self._groups = []
+        for start in range(0, len(sizes), step):
+            gains = step > 1 or sizes[start] >= _SMALLEST_COMPILED_TENSOR
+            self._groups.append((slice(start, start + step), compiled if jit_compile and gains else plain))
 
     def squared_norm(self, gradients: Gradients, unscaling: tf.Tensor) -> tf.Tensor:
-        return tf.add_n([self._squared_norm(gradients[group], unscaling) for group in self._groups])
+        return tf.add_n([run.norm(gradients[group], unscaling) for group, run in self._groups])
 
     def update(
         self,
@@ -45,12 +62,12 @@ class FusedPasses:
     ) -> None:
         slots = [self._optimizer.slots(parameter) for parameter in self._optimizer.parameters]
         flags = tf.unstack(present)
-        for group in self._groups:
-            self._update(slots[group], gradients[group], flags[group], unscaling, clipping, scalars)
+        for group, run in self._groups:
+            run.update(slots[group], gradients[group], flags[group], unscaling, clipping, scalars)
 
     def zero(self, variables: Sequence[tf.Variable]) -> None:
-        for group in self._groups:
-            self._zero(variables[group])
+        for group, run in self._groups:
+            run.zero(variables[group])
 
     def _unscale(self, gradients: Gradients, unscaling: tf.Tensor) -> Gradients:
         gradients = times(gradients, unscaling)

@@ -47,4 +47,6 @@ def training_op(
 def _stand_in(variable: tf.Variable) -> tf.Variable:
     # In no collection: it is assigned before each use, and does not belong in a checkpoint.
     zeros = tf.zeros(variable.shape, variable.dtype.base_dtype)
-    return tf.compat.v1.Variable(zeros, False, collections=[], name=variable.op.name, use_resource=True)
+    return tf.compat.v1.Variable(
+        zeros, trainable=False, collections=[], name=variable.op.name, use_resource=True
+    )

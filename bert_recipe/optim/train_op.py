@@ -187,7 +187,7 @@ class TrainOp(tf.Module):
         else:
             ballot = tf.concat([self._world.minimum(ballot[:1], "vote"), ballot[1:]], 0)
             squared_norm = self._world.sum(squared_norm, "squared_norm")
-        return gradients, tf.sqrt(squared_norm), ballot[0] == 1, ballot[1:] == 0
+        return gradients, tf.sqrt(squared_norm), tf.equal(ballot[0], 1), tf.equal(ballot[1:], 0)
 
     def _unscaling(self) -> tf.Tensor:
         return self._options.rescale_grad / self.loss_scale()

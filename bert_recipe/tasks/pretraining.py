@@ -118,8 +118,7 @@ class Pretraining(Task):
             for manifest in filter(None, map(find_manifest, one_per_folder.values())):
                 manifest.check(records.counts)
                 self._manifests.append(manifest)
-            data = PretrainingRecords(records, limits, world.rank, world.size)
-        return data
+            return PretrainingRecords(records, limits, world.rank, world.size)
 
     def _agreed_vocabulary(self) -> Vocabulary | None:
         """The vocabulary, if any is known. The flag, the manifests and the weights must name the same one."""
@@ -132,7 +131,8 @@ class Pretraining(Task):
         for vocab in vocabularies:
             if vocab.pieces != vocabularies[0].pieces:
                 raise UserError(
-                    f"The vocabularies {vocabularies[0].source} ({len(vocabularies[0]):,} pieces) and {vocab.source} "
+                    f"The vocabularies {vocabularies[0].source} ({len(vocabularies[0]):,} pieces) and "
+                    f"{vocab.source} "
                     f"({len(vocab):,} pieces) differ. Create all records with the model's vocabulary."
                 )
             if len(vocab) > self.config.vocab_size:

@@ -51,7 +51,8 @@ class CheckpointFolder:
         except BlockingIOError:
             holder = (self._folder / ".lock").read_text(errors="replace") or "another process"
             raise UserError(
-                f"Another job ({holder}) is using --output_dir={self._folder}. Stop it, or choose another folder."
+                f"Another job ({holder}) is using --output_dir={self._folder}. Stop it, "
+                "or choose another folder."
             ) from None
         except OSError as error:
             logger.warning("%s cannot be locked (%s). Run only one job on it.", self._folder, error.strerror)
@@ -144,7 +145,7 @@ class CheckpointFolder:
         return [Path(path) for path in glob.glob(f"{glob.escape(self.prefix(step))}.*")]
 
     def _write_state(self, steps: list[int]) -> None:
-        """The file that `tf.train.latest_checkpoint` reads. Its paths are relative, so the folder can move."""
+        """The file that `tf.train.latest_checkpoint` reads. Relative paths let the folder move."""
         lines = [f'model_checkpoint_path: "model.ckpt-{steps[-1]}"']
         lines += [f'all_model_checkpoint_paths: "model.ckpt-{step}"' for step in steps]
         files.write_atomically(self._folder / "checkpoint", "\n".join(lines) + "\n")

@@ -1,4 +1,4 @@
-"""Everything about a run that does not depend on its task. `bert-recipe pretrain --help` explains each field."""
+"""What a run is told, whatever its task. `bert-recipe pretrain --help` explains each field."""
 
 import dataclasses
 from collections.abc import Mapping

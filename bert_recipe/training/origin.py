@@ -13,7 +13,7 @@ from bert_recipe.training.config import TrainingConfig
 def find_model(
     config_file: str | None, config: TrainingConfig, world: World
 ) -> tuple[BertConfig, Vocabulary | None]:
-    """The model's config, and the vocabulary that its weights go with, if that is known. Rank 0 reads them."""
+    """The model's config, and the vocabulary that its weights go with if that is known."""
 
     def find() -> tuple[dict[str, Any], tuple[str, ...] | None, str | None]:
         # As for the weights, a checkpoint in the output folder takes precedence.
@@ -27,6 +27,8 @@ def find_model(
             raise UserError(
                 "The model's sizes are not known. Pass --bert_config_file, such as configs/bert_base.json."
             )
+        if config_file and source and source == config.init_checkpoint:
+            weights.compare_config(model, source)
         vocab_file = weights.find_vocab(source) if source else None
         return model.to_dict(), load_vocab(vocab_file).pieces if vocab_file else None, vocab_file
 

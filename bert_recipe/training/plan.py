@@ -47,7 +47,8 @@ def _accumulation(config: TrainingConfig, ranks: int) -> int:
             fitting = next(size for size in range(micro, 0, -1) if wanted // ranks % size == 0)
             remedies.insert(0, f"--train_batch_size={fitting}")
         raise UserError(
-            f"--global_batch_size={wanted} is not a multiple of {layout}. It would fit with {' or '.join(remedies)}."
+            f"--global_batch_size={wanted} is not a multiple of {layout}. "
+            f"It would fit with {' or '.join(remedies)}."
         )
     if config.num_accumulation_steps not in (None, accumulation):
         raise UserError(

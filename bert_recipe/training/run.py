@@ -26,7 +26,7 @@ _COMPUTE_DTYPES = {"float32": tf.float32, "fp16": tf.float16, "manual_fp16": tf.
 
 
 class Run:
-    """Only rank 0 touches the output folder, so the other ranks need not see it. All ranks make every call."""
+    """Only rank 0 touches the output folder, so the others need not see it. All ranks make every call."""
 
     def __init__(self, task: Task, config: TrainingConfig, world: World, folder: CheckpointFolder) -> None:
         self.task, self.config, self.world = task, config, world
@@ -107,5 +107,6 @@ class Run:
             self._state.assign(weights.load_weights(source, shapes))
         elif not self.plan:
             raise UserError(
-                f"There is no checkpoint in {self.config.output_dir} to evaluate. Pass --init_checkpoint or --do_train."
+                f"There is no checkpoint in {self.config.output_dir} to evaluate. "
+                "Pass --init_checkpoint or --do_train."
             )

@@ -30,6 +30,8 @@ def start(config: TrainingConfig) -> world.World:
     gpus = tf.config.list_physical_devices("GPU")
     if not gpus:
         _keep_freed_memory()
+        # Horovod polls its peers every millisecond, which takes a tenth of a core from the model.
+        os.environ.setdefault("HOROVOD_CYCLE_TIME", "5")
     ranks = world.join(config.stall_timeout_secs, horovod=config.horovod)
     watchdog.start(config.stall_timeout_secs, ranks.rank)
 

@@ -89,7 +89,8 @@ class State:
             if checkpoint.shapes.get(name) != tuple(variable.shape):
                 found = f"shape {list(checkpoint.shapes[name])}" if name in checkpoint else "nothing"
                 raise UserError(
-                    f"{checkpoint.prefix} has {found} for {name}, but this run needs shape {variable.shape.as_list()}. "
+                    f"{checkpoint.prefix} has {found} for {name}, "
+                    f"but this run needs shape {variable.shape.as_list()}. "
                     "Use the run's own config, or another --output_dir."
                 )
         for name in filter(checkpoint.__contains__, self._variables):
@@ -106,7 +107,7 @@ class State:
             self._train_op.copy_masters_to_model()
 
     def snapshot(self, position: Position, run: Mapping[str, Any]) -> dict[str, Any]:
-        """Values on the host that later updates leave alone: TensorFlow copies a shared buffer before writing."""
+        """Host values that later updates leave alone: TensorFlow copies a shared buffer on write."""
         with tf.device("CPU:0"):
             tensors = {name: tf.identity(variable) for name, variable in self._variables.items()}
         counters = dict(zip(_POSITION_KEYS, map(np.int64, dataclasses.astuple(position)), strict=True))
@@ -126,7 +127,8 @@ class State:
         if len(differing):
             rank, column = differing[0]
             raise SharedError(
-                f"Rank {rank} no longer has the same {list(self._variables)[column]} as rank 0, which points to "
+                f"Rank {rank} no longer has the same {list(self._variables)[column]} as rank 0, "
+                "which points to "
                 "faulty hardware or mixed software versions. Nothing was saved. Rerun to resume."
             )
 

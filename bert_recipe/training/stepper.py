@@ -40,7 +40,7 @@ def build_train_op(task: Task, config: TrainingConfig, plan: Plan, world: World)
 
     options = dict(config.optimizer_options)
     if not options.get("aggregate_num") and not tf.config.get_visible_devices("GPU"):
-        # A CPU has no kernel launches to save, and compiles a program for each shape far sooner than one for all.
+        # A CPU has no kernel launches to save, and one program for each shape compiles far sooner.
         options["aggregate_num"] = 1
     return create_optimizer(
         loss,

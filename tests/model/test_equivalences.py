@@ -1,0 +1,84 @@
+"""Every shortcut that the model takes gives the result of the plain computation."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from bert_recipe.data.packing import Packer
+from bert_recipe.model.layers import named_variables
+from modeling import BertConfig, BertForPretraining, ModelOptions, dropout_key
+from optimization import LAMBOptimizer
+from tests import synthetic
+from tests.model.gradients import losses_and_gradients
+from tests.training.runs import distance
+
+# Large weights make attention sharp, so that a leak between packed examples would show.
+CONFIG = BertConfig(**{**synthetic.MODEL, "num_hidden_layers": 2, "initializer_range": 0.3})
+EXAMPLES = synthetic.make_examples(8, predictions=2)
+(PADDED,) = Packer.padded(32, 5, 8).batches(EXAMPLES)
+(PACKED,) = Packer.padded(32, 5, 8).fitted([EXAMPLES]).batches(EXAMPLES)
+PLAIN = ModelOptions(tensor_cores=False)
+
+
+def assert_same(ours, theirs, tolerance=1e-5):
+    np.testing.assert_allclose(ours[0], theirs[0], rtol=tolerance)
+    for name, gradient in theirs[1].items():
+        if "key/bias" not in name:
+            assert distance(ours[1][name], gradient) < tolerance, name
+
+
+def test_packed_equals_padded():
+    assert PACKED.token_grid.sources.shape[0] < 8
+    model = BertForPretraining(CONFIG, PLAIN)
+    assert_same(losses_and_gradients(model, PACKED), losses_and_gradients(model, PADDED))
+
+
+def test_the_last_layer_at_its_reads_equals_the_whole_layer():
+    model = BertForPretraining(CONFIG, PLAIN).bert
+    features = [synthetic.as_features(example) for example in EXAMPLES]
+    whole = model(
+        *(np.stack([row[name] for row in features]) for name in ("input_ids", "input_mask", "segment_ids"))
+    )
+    at_positions, pooled = model.encode(PADDED)
+    expected = np.concatenate(
+        [states.numpy()[e.positions] for states, e in zip(whole.sequence_output, EXAMPLES, strict=True)]
+    )
+    np.testing.assert_allclose(at_positions[: len(expected)], expected, atol=1e-5)
+    np.testing.assert_allclose(pooled, whole.pooled_output, atol=1e-5)
+
+
+@pytest.mark.parametrize("change", [{"recompute_activations": True}, {"tensor_cores": True}])
+def test_options_change_nothing(change):
+    key = dropout_key(1)
+    changed = BertForPretraining(CONFIG, dataclasses.replace(PLAIN, **change))
+    assert changed(PACKED)[0].shape[1] == (128 if "tensor_cores" in change else 100)
+    expected = losses_and_gradients(BertForPretraining(CONFIG, PLAIN), PACKED, key)
+    assert_same(losses_and_gradients(changed, PACKED, key), expected)
+
+
+@pytest.mark.parametrize("tensor_cores", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(tf.float16, 0.02), (tf.bfloat16, 0.15)])
+def test_half_precision_is_close_to_float32(dtype, tolerance, tensor_cores):
+    half = BertForPretraining(CONFIG, ModelOptions(compute_dtype=dtype, tensor_cores=tensor_cores))
+    assert half(PACKED)[0].dtype == dtype
+    expected = losses_and_gradients(BertForPretraining(CONFIG, PLAIN), PACKED)
+    assert_same(losses_and_gradients(half, PACKED), expected, tolerance)
+
+
+def test_exactly_the_biases_and_layer_norms_go_without_decay():
+    names = named_variables(BertForPretraining(CONFIG))
+    exempt = {name for name in names if not LAMBOptimizer(0.1).decays(name)}
+    assert exempt == {name for name, variable in names.items() if variable.shape.rank == 1}
+
+
+def test_initial_weights_are_a_cut_normal_that_follows_the_seed():
+    def words(seed):
+        config = dataclasses.replace(CONFIG, vocab_size=4000, initializer_range=0.02)
+        return BertForPretraining(config, ModelOptions(seed=seed)).bert.embeddings.words.numpy()
+
+    assert abs(words(1)).max() <= 0.04
+    assert words(1).std() == pytest.approx(0.02 * 0.8796, rel=0.01)
+    assert (words(1) == words(1)).all()
+    assert (words(1) != words(2)).mean() > 0.99

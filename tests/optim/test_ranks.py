@@ -1,0 +1,42 @@
+"""`create_optimizer` on two real Horovod ranks."""
+
+import json
+
+import pytest
+
+from tests import processes
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    processes.run("-m", "tests.optim.on_ranks", folder, ranks=2)
+    first, second = (json.loads((folder / f"{rank}.json").read_text()) for rank in range(2))
+    assert first == second
+    return first
+
+
+@pytest.mark.parametrize("case", ["overflow, reduced each time", "overflow, reduced once"])
+def test_an_overflow_on_one_rank_skips_on_all_and_leaves_the_next_window_clean(seen, case):
+    assert seen[case]["windows"] == [[False, 0, 512, 0], [True, 1, 512, 0.375]]
+    assert seen[case]["weight"] < 1
+
+
+@pytest.mark.parametrize(
+    ("case", "mean"),
+    [
+        ("large", 40000),
+        ("small", 1e-8),
+        ("small, long window", 1e-8),
+        ("small, no loss scale", 1e-10),
+        ("large, no loss scale", 1e6),
+    ],
+)
+def test_float16_on_the_wire_neither_overflows_nor_underflows(seen, case, mean):
+    assert seen[case] == ["float16", pytest.approx(mean, rel=1e-3, abs=0)]
+
+
+def test_the_wire_type_decides_the_rounding(seen):
+    assert seen["default"] == ["float32", 1 + 2**-16]
+    assert seen["float64"] == ["float64", 1 + 2**-16]
+    assert seen["float16"] == ["float16", 1]
