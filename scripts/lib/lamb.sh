@@ -89,7 +89,6 @@ supervise_phase() {
   local stop_file=$results/phase_$1/STOP child status=0
   become_phase "$@" &
   child=$!
-  # The file is written again and again, because a trainer that is still starting may clear it.
   while kill -0 "$child" 2>/dev/null; do
     if ((${#signals[@]} > 1)); then
       kill -TERM "$child" 2>/dev/null || true

@@ -1,0 +1,45 @@
+import re
+import tomllib
+import zipfile
+
+from hatchling.builders.wheel import WheelBuilder
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from tests import processes
+from tests.processes import REPO
+
+
+def test_the_wheel_holds_the_package_alone_and_runs_elsewhere(tmp_path):
+    (wheel,) = WheelBuilder(str(REPO)).build(directory=str(tmp_path), versions=["standard"])
+    site = tmp_path / "site"
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(site)
+        packaged = {name for name in archive.namelist() if ".dist-info/" not in name}
+    sources = (path for path in (REPO / "bert_recipe").rglob("*") if "__pycache__" not in path.parts)
+    assert packaged == {str(path.relative_to(REPO)) for path in sources if path.is_file()}
+    (metadata,) = site.glob("*.dist-info")
+    assert "bert-recipe = bert_recipe.cli.main:main" in (metadata / "entry_points.txt").read_text()
+    assert (metadata / "licenses/LICENSE").exists()
+
+    program = """
+import bert_recipe.cli.main as main
+print(main.__file__)
+for name in main.COMMANDS:
+    main.run_command(name, ["--help"])
+"""
+    output = processes.run("-c", program, cwd=tmp_path, env={"PYTHONPATH": str(site)}).stdout
+    assert output.startswith(str(site))
+
+
+def test_the_constraints_pin_every_dependency():
+    text = (REPO / "constraints.txt").read_text()
+    assert "://" not in text
+    pins = dict(re.findall(r"^([\w.-]+)==(\S+)", text, re.MULTILINE))
+    project = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]
+    extras = [line for lines in project["optional-dependencies"].values() for line in lines]
+    for requirement in map(Requirement, project["dependencies"] + extras):
+        pin = pins.get(canonicalize_name(requirement.name))
+        remedy = f"{requirement}: run scripts/update_constraints.sh"
+        assert pin, remedy
+        assert pin in requirement.specifier, remedy
