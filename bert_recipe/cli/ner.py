@@ -17,8 +17,12 @@ python run_ner.py --init_checkpoint=dslim/bert-base-NER --predict_file=words.txt
 def define(flags: Flags) -> None:
     flags.group("Data")
     fine_tuning_flags.define_files(flags)
-    flags.integer("word_column", 1, "The column with the words, counted from 1.", minimum=1)
-    flags.integer("tag_column", None, "The column with the tags. Default: the last.", minimum=1)
+    flags.integer(
+        "word_column", None, "The column with the words, from 1. Default: the first with text.", minimum=1
+    )
+    flags.integer(
+        "tag_column", None, "The column with the tags. Default: the last with O, B- and I-.", minimum=1
+    )
     fine_tuning_flags.define(flags, epochs=10, batch_size=64, learning_rate=5e-6, optimizer_type="adam")
     flags.ignored(others=("task_name",))
 

@@ -31,7 +31,7 @@ class Tagging(FineTuning):
         start: Start,
         inputs: Inputs,
         encoding: str = "utf-8",
-        word_column: int = 1,
+        word_column: int | None = None,
         tag_column: int | None = None,
     ) -> None:
         super().__init__(start, inputs, segments=1)

@@ -1,4 +1,5 @@
 import codecs
+import re
 
 import pytest
 
@@ -15,6 +16,8 @@ SAVED_AS = {
     "Windows": codecs.BOM_UTF8 + CLEAN.replace("\n", "\r\n").rstrip().encode(),
     "spaces": CLEAN.replace("\t", "  ").replace("\n\n", " \n \n\n"),
     "CoNLL-2003": "-DOCSTART- -X- -X- O\n\n" + CLEAN.replace("\t", " NNP I-NP "),
+    "numbered, with remarks": re.sub(r"(?m)^(.+)$", r"7\t\1\tchecked", CLEAN),
+    "tags first": re.sub(r"(.+)\t(.+)", r"\2\t\1", CLEAN),
     "comments": "# id = 1\n" + CLEAN.replace("\n\n", "\n\n# sent_id = 2\n"),
     "spreadsheet text": 'Token\tLabel\t\nZoë\tB-PER\t\n""""\tO\t\n#\tO\t\n\t\t\n","\tO\t\nOslo\tB-LOC\t\n',
     "spreadsheet CSV": 'word,tag\nZoë,B-PER\n"""",O\n#,O\n,\n",",O\nOslo,B-LOC\n',
@@ -49,7 +52,6 @@ def test_any_set_of_tags_is_taken(tmp_path):
         (CLEAN + "Bergen\n", "line 7: 1 columns where other lines have 2"),
         (CLEAN + "\tO\n", "line 7: the word or its tag is missing"),
         (CLEAN + "and\t0\n", "line 7: the tag '0' is not O"),
-        ("B-PER Zoë\nO sings\n", "has tags in column 1"),
     ],
 )
 def test_a_bad_file_is_named_with_its_line_and_fault(tmp_path, content, message):

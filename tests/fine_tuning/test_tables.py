@@ -83,6 +83,7 @@ def test_a_single_column_keeps_its_commas(tmp_path):
         ("text,label\na,b\n".encode("utf-16-le"), "not UTF-8"),
         ('{"text": "a", "label": 1}\n{"text": "b"', "line 2: not valid JSON"),
         ('{"text": "a", "label": [1, 2]}', "line 1: 'label' is .* one string or number"),
+        ("id,text,label\n1,a,2\n2,b,3\nTotal,,5\n", "line 4: the row has no text"),
         ("text,label\n,a\n,b\n", "no text in the column 'text'"),
     ],
 )
@@ -105,6 +106,12 @@ def test_spellings_of_one_label_are_one_class(caplog, monkeypatch):
     assert "line 8: only this row has the label 'C++'" in caplog.text
 
 
+def test_a_row_of_totals_is_pointed_out(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("bert_recipe"), "propagate", True)
+    column("1.5", "2", "3", "6.5").numbers()
+    assert "line 5 is the sum of the rows above" in caplog.text
+
+
 def test_numbered_classes_are_in_the_order_of_their_size():
     assert column("10", "2.0", "-1", "2.0", "2").classes() == ("-1", "2", "10")
 
@@ -123,6 +130,7 @@ def test_scores_are_read_as_numbers(values):
         (lambda: column("good", "goood").class_ids(["bad", "good"]), "line 3: .*Did you mean good"),
         (lambda: column("1", "1,234").numbers(), "line 3: the label '1,234' is not a plain number"),
         (lambda: column("1.5", "2,5").numbers(), "line 3: the label '2,5' is not a plain number"),
+        (lambda: column("2,5", "1.200,5").numbers(), "line 3: the label '1.200,5' is not a plain number"),
         (lambda: column("1", "inf").numbers(), "line 3: the label 'inf' is not a plain number"),
     ],
 )

@@ -47,12 +47,13 @@ def tag_set(sentences: Sequence[Sentence]) -> tuple[str, ...]:
 
 
 def read_sentences(
-    path: str, encoding: str = "utf-8", word_column: int = 1, tag_column: int | None = None
+    path: str, encoding: str = "utf-8", word_column: int | None = None, tag_column: int | None = None
 ) -> list[Sentence]:
-    """Columns count from 1, and the tags default to the last. A file of one column has no tags."""
+    """Columns count from 1, and are detected unless given. A file of one column has no tags."""
     rows = _rows(read_lines(path, encoding))
     filled = [row for row in rows if row.cells]
-    if filled and _is_header(filled[0]):
+    if filled and (named := _named_columns(filled[0])):
+        word_column, tag_column = word_column or named[0], tag_column or named[1]
         rows.remove(filled.pop(0))
     if not filled:
         raise UserError(f"{path} has no words.")
@@ -63,7 +64,7 @@ def read_sentences(
                 f"{path}, line {line}: {len(cells)} columns where other lines have {width}: {cells!r:.80}. "
                 "A line holds one word and its tag, and a blank line ends a sentence."
             )
-    word_at, tag_at = (word_column - 1, (tag_column or width) - 1) if width > 1 else (0, None)
+    word_at, tag_at = _find_columns(filled, word_column, tag_column) if width > 1 else (0, None)
     if tag_at is not None:
         if max(word_at, tag_at) >= width or word_at == tag_at:
             raise UserError(
@@ -130,8 +131,22 @@ def _unquote(cell: str) -> str:
     return cell[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', cell) else cell
 
 
-def _is_header(row: Row) -> bool:
-    return any(map(_WORD_HEADING.fullmatch, row.cells)) and any(map(_TAG_HEADING.fullmatch, row.cells))
+def _named_columns(row: Row) -> tuple[int, int] | None:
+    """The columns of the words and of the tags, from 1, if `row` is a header."""
+    words, tags = (
+        [number for number, cell in enumerate(row.cells, 1) if heading.fullmatch(cell)]
+        for heading in (_WORD_HEADING, _TAG_HEADING)
+    )
+    return (words[0], tags[-1]) if words and tags else None
+
+
+def _find_columns(rows: Sequence[Row], word_column: int | None, tag_column: int | None) -> tuple[int, int]:
+    """From 0. Tags are in the last column that looks like them, words in the first other that is no count."""
+    columns = range(len(rows[0].cells))
+    tagged = [n for n in columns if 2 * sum(_is_prefixed(row.cells[n]) for row in rows) > len(rows)]
+    tag_at = tag_column - 1 if tag_column else (tagged or columns)[-1]
+    worded = (n for n in columns if n != tag_at and not all(row.cells[n].isdigit() for row in rows))
+    return word_column - 1 if word_column else next(worded, 0), tag_at
 
 
 def _is_prefixed(tag: str) -> bool:
@@ -146,12 +161,8 @@ def _check_columns(path: str, rows: Sequence[Row], word_at: int, tag_at: int) ->
                 f"{path}, line {line}: the word or its tag is missing. Add it or remove the line."
             )
     strays = [row for row in rows if not _is_prefixed(row.cells[tag_at])]
-    if not strays:
-        return
-    if all(_is_prefixed(row.cells[word_at]) for row in rows):
-        raise UserError(f"{path} has tags in column {word_at + 1}. Set --word_column and --tag_column.")
     tags = {row.cells[tag_at] for row in rows}
-    if tags >= {"B", "I", OUTSIDE} or any(tag.startswith(("B-", "I-")) for tag in tags):
+    if strays and (tags >= {"B", "I", OUTSIDE} or any(tag.startswith(("B-", "I-")) for tag in tags)):
         line, cells = strays[0]
         raise UserError(
             f"{path}, line {line}: the tag {cells[tag_at]!r:.40} is not O, and lacks the B- or I- that other "

@@ -72,7 +72,7 @@ class LabelColumn(NamedTuple):
 
     def numbers(self) -> list[float]:
         self._require_values()
-        has_decimal_commas = not any("." in value for value in self.values) and any(
+        has_decimal_commas = not any("." in value and "," not in value for value in self.values) and any(
             "," in value and not _COULD_BE_THOUSANDS.fullmatch(value) for value in self.values
         )
         numbers = [_number(value.replace(",", ".") if has_decimal_commas else value) for value in self.values]
@@ -82,6 +82,12 @@ class LabelColumn(NamedTuple):
                     f"{self._place(value)}: the label {value!r:.60} is not a plain number. Write it like "
                     "1234.5, with no unit and no mark between thousands."
                 )
+        if len(numbers) > 3 and numbers[-1] and math.isclose(numbers[-1], math.fsum(numbers[:-1])):
+            logger.warning(
+                "%s, line %d is the sum of the rows above. Remove it if it is a total.",
+                self.path,
+                self.lines[-1],
+            )
         return numbers
 
     def _require_values(self) -> None:

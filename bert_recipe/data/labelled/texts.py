@@ -52,6 +52,10 @@ class Layout:
                 logger.warning(
                     "%s, line %d: %r is empty (rows like this: %d).", path, empty[0], column, len(empty)
                 )
+        if split != "predict" and (
+            blank := [n for n, parts in zip(lines, texts, strict=True) if not any(parts)]
+        ):
+            raise UserError(f"{path}, line {blank[0]}: the row has no text. Add it or remove the row.")
         labels = None if split == "predict" else LabelColumn(path, lines, [row.cells[-1] for row in rows])
         return Texts(path, lines, texts, labels)
 
