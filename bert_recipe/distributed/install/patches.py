@@ -36,6 +36,13 @@ _EVERY_BUILD = (
     Patch("horovod/tensorflow/CMakeLists.txt", r"^.*xla_mpi_ops\.cc.*$", ""),
     # With `reserve` the list of ranks stays empty, so under Gloo no rank is ever reported as stalled.
     Patch("horovod/common/gloo/gloo_controller.cc", r"(?<=global_ranks_\.)reserve", "resize"),
+    # Process sets forget the launcher's network interface and use the address of the host's name. Other
+    # hosts cannot reach that if it is a loopback address, and Gloo crashes if there is none.
+    Patch(
+        "horovod/common/gloo/gloo_context.cc",
+        r"gloo_iface_(?=;\n.*\n.*\n\n  global_ctx = )",
+        "global_context.gloo_iface_",
+    ),
     # CMake 4 refuses projects that declare less than 3.5.
     Patch("third_party/gloo/CMakeLists.txt", r"(?<=VERSION )2\.8\.12", "3.13"),
     # The bundled span assigns to this member, which GCC 14 refuses even in a template that is never used.
