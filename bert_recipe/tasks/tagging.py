@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from bert_recipe.data.batch import Batch
-from bert_recipe.data.dataset import ListDataset
+from bert_recipe.data.dataset import Example, ListDataset
 from bert_recipe.data.labelled.conll import Sentence, read_sentences, sentence_examples, split_tag, tag_set
 from bert_recipe.data.labelled.splits import Split
 from bert_recipe.distributed import watchdog
@@ -95,7 +95,7 @@ class Tagging(FineTuning):
             logger.warning("%s has types that the model cannot predict: %s.", path, sorted(unknown))
         # Held-out tags are compared as entities, so they need no ids and may follow another scheme.
         tag_ids = {tag: number for number, tag in enumerate(self.head.labels)} if split == "train" else None
-        examples = []
+        examples: list[Example] = []
         for sentence in sentences:
             examples.extend(sentence_examples(sentence, self.framer, tag_ids))
             watchdog.beat()

@@ -14,7 +14,7 @@ __all__ = ["Answer", "Question", "answer_spans", "read_questions"]
 
 logger = logging.getLogger(__name__)
 
-_KINDS = {str: "a string", list: "a list"}
+_KINDS: dict[type, str] = {str: "a string", list: "a list"}
 
 
 class Answer(NamedTuple):

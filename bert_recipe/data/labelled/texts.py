@@ -96,7 +96,11 @@ class _Xnli(Layout):
 
 
 def _mnli(genres: str) -> Layout:
-    names = _GLUE_FILES | {"eval": [f"dev_{genres}.tsv"], "predict": [f"test_{genres}.tsv"]}
+    names: dict[Split, list[str]] = {
+        "train": ["train.tsv"],
+        "eval": [f"dev_{genres}.tsv"],
+        "predict": [f"test_{genres}.tsv"],
+    }
     return Layout(_PAIR, "gold_label", _INFERENCE, file_names=names)
 
 
