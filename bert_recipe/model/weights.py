@@ -104,7 +104,7 @@ def load_weights(source: str, shapes: Shapes) -> dict[str, np.ndarray]:
             )
     values = {name: _read(found, stored[name], shapes[name][0]) for name in names}
 
-    if (rows := stored[WORD_EMBEDDINGS].shape[0]) != shapes[WORD_EMBEDDINGS][0]:
+    if WORD_EMBEDDINGS in values and (rows := stored[WORD_EMBEDDINGS].shape[0]) != shapes[WORD_EMBEDDINGS][0]:
         logger.info("The vocabulary's padding changes from %d to %d rows.", rows, shapes[WORD_EMBEDDINGS][0])
     fresh, unused = _parts(shapes.keys() - values.keys()), _parts(stored.keys() - values.keys())
     depth_differs = any(part.startswith("bert/encoder") for part in (*fresh, *unused))

@@ -4,6 +4,7 @@ This needs Python 3.7, so it runs only when named: pytest tests/weights/check_or
 """
 
 import json
+import os
 import subprocess
 
 import numpy as np
@@ -30,7 +31,9 @@ def model_flags(tmp_path_factory):
 
 def run_original(program, *flags):
     command = [peer_environments.original(), "-m", f"bert.{program}", *flags]
-    job = subprocess.run(command, capture_output=True, text=True)
+    # TensorFlow 1.15 aborts on the XLA flags of a later version.
+    environment = {name: value for name, value in os.environ.items() if "XLA_FLAGS" not in name}
+    job = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert job.returncode == 0, job.stderr
 
 

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import re
+import threading
 from unittest import mock
 
 import numpy as np
@@ -130,6 +131,20 @@ def test_a_name_is_fetched_from_the_hub(tmp_path, monkeypatch):
     refuses("owner/typo", "There is no path owner/typo here, and no model of that name")
     (tmp_path / "owner/model/model.safetensors").unlink()
     refuses("owner/model", "owner/model has no model.safetensors")
+
+
+def test_a_slow_download_counts_as_progress(tmp_path, monkeypatch):
+    toys.write_safetensors(tmp_path)
+    beaten = threading.Event()
+    monkeypatch.setattr(watchdog, "beat", beaten.set)
+    monkeypatch.setattr(hub, "fetch", lambda _, name: tmp_path / name if beaten.wait(60) else None)
+    assert weights.find_config("owner/model").hidden_size == toys.H
+
+
+def test_a_part_of_the_model_can_be_loaded_alone(tmp_path):
+    layer = {name: shape for name, shape in toys.shapes().items() if "layer_0" in name}
+    loaded = weights.load_weights(toys.write_checkpoint(tmp_path), layer)
+    assert_same(loaded, without(toys.values(), "embeddings", "pooler", "cls/"))
 
 
 def test_a_bare_encoder_leaves_the_rest_fresh(tmp_path, caplog):

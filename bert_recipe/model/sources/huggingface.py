@@ -1,16 +1,20 @@
 """Weights as `transformers` stores them: safetensors and a config.json, in a folder or on the Hub."""
 
+import contextlib
 import functools
 import logging
 import os
 import posixpath
 import re
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import safetensors
 
 from bert_recipe import files, hub
+from bert_recipe.distributed import watchdog
 from bert_recipe.errors import UserError
 from bert_recipe.model.config import BertConfig
 from bert_recipe.model.head_info import HeadInfo
@@ -173,12 +177,29 @@ class HubSource(SafetensorsSource):
             )
 
     def file(self, name: str) -> str | None:
-        path = hub.fetch(self.name, name)
+        with _beating():
+            path = hub.fetch(self.name, name)
         return str(path) if path else None
 
 
 def unnamed_labels(count: int) -> tuple[str, ...]:
     return tuple(f"LABEL_{index}" for index in range(count))
+
+
+@contextlib.contextmanager
+def _beating() -> Iterator[None]:
+    """A slow download is no stall. The Hub's client gives up by itself when no bytes come."""
+    finished = threading.Event()
+
+    def beat() -> None:
+        while not finished.wait(0.5):
+            watchdog.beat()
+
+    threading.Thread(target=beat, name="download", daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()
 
 
 def _open(path: str) -> Any:
