@@ -49,6 +49,8 @@ _EVERY_BUILD = (
     Patch("third_party/flatbuffers/include/flatbuffers/stl_emulation.h", r"const (?=size_type count_;)", ""),
     # Python 3.12 has no distutils, and horovodrun imports this file on every start.
     Patch("horovod/runner/js_run.py", r"^from distutils.*$", "from shutil import which as find_executable"),
+    # horovodrun asks a child how the library was built, and means to mute it, but TensorFlow's C++ logs on.
+    Patch("horovod/common/util.py", r"# Suppress output$", "os.environ['TF_CPP_MIN_LOG_LEVEL'] = '3'"),
     # horovodrun hands the working folder to the other hosts' shells unquoted.
     Patch("horovod/runner/gloo_run.py", r"(?<=pwd=)os\.getcwd\(\)", "quote(os.getcwd())"),
     # Nothing in this module is used, and some linkers would record its path at the time of the build.
