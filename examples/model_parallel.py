@@ -30,6 +30,7 @@ from bert_recipe.optim import create_optimizer
 SMALL_BERT = BertConfig(64, hidden_size=64, num_hidden_layers=4, num_attention_heads=2, intermediate_size=256)
 BATCH_SIZE, LENGTH, PREDICTIONS = 32, 16, 3
 CLS, MASK, FIRST_WORD = 1, 2, 3
+LEARNING_RATE = 3e-4
 
 
 class Stage(tf.Module):
@@ -98,7 +99,7 @@ def train(config: BertConfig, world: World, steps: int, use_fp16: bool) -> None:
     stage = Stage(config, ModelOptions(compute_dtype=tf.float16 if use_fp16 else tf.float32), world)
     train_op = create_optimizer(
         stage.loss,
-        init_lr=2e-3,
+        init_lr=LEARNING_RATE,
         num_train_steps=steps,
         num_warmup_steps=steps // 10,
         hvd=world.hvd,

@@ -41,7 +41,8 @@ def one_process(config_file):
         word_loss = model_parallel.mean_loss(words, batch.position_labels, batch.position_weights)
         return word_loss + model_parallel.mean_loss(pairs, batch.labels, batch.example_weights)
 
-    train_op = create_optimizer(loss, 2e-3, UPDATES, 1, variables=model.variables, jit_compile=False)
+    rate = model_parallel.LEARNING_RATE
+    train_op = create_optimizer(loss, rate, UPDATES, 1, variables=model.variables, jit_compile=False)
     batches = model_parallel.batches(config.vocab_size)
     return np.array(
         [(train_op.accumulate(next(batches)).loss, train_op.apply().grad_norm) for _ in range(UPDATES)]
