@@ -121,6 +121,7 @@ def main() -> None:
     parser.add_argument("--sst2_dir", help="GLUE's SST-2 folder.")
     parser.add_argument("--squad_train", help="SQuAD 1.1 questions to train on.")
     parser.add_argument("--squad_dev", help="SQuAD 1.1 questions to score on.")
+    parser.add_argument("--results_dir", help="Keeps the runs, so that the same command resumes them.")
     arguments = parser.parse_args()
     for part in arguments.parts:
         if part not in needs:
@@ -128,11 +129,12 @@ def main() -> None:
         if not all(getattr(arguments, name) for name in needs[part]):
             parser.error(f"{part} needs --{' and --'.join(needs[part])}.")
 
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(arguments.results_dir or scratch)
         checks = {
-            "sst2": lambda: check_sst2(arguments.sst2_dir, Path(name), 1, "float32"),
-            "sst2_fp16": lambda: check_sst2(arguments.sst2_dir, Path(name), 2, "fp16"),
-            "squad": lambda: check_squad(arguments.squad_train, arguments.squad_dev, Path(name)),
+            "sst2": lambda: check_sst2(arguments.sst2_dir, folder, 1, "float32"),
+            "sst2_fp16": lambda: check_sst2(arguments.sst2_dir, folder, 2, "fp16"),
+            "squad": lambda: check_squad(arguments.squad_train, arguments.squad_dev, folder),
         }
         verdicts = [checks[part]() for part in arguments.parts]
     sys.exit(not all(verdicts))
