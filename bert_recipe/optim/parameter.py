@@ -34,9 +34,9 @@ class Parameter(tf.Module):
         self.path: str = getattr(variable, "path", variable.name).removesuffix(":0")
         self.variable = self.master = as_tf_variable(variable)
         if self.variable.dtype.size < 4:
-            self.master = tf.Variable(
-                tf.cast(self.variable, tf.float32), trainable=False, name=f"{self.path}/master"
-            )
+            self.master = zeros_like(self.variable, f"{self.path}/master")
+            if tf.executing_eagerly():  # In a graph, the first update takes the variable's value.
+                self.master.assign(tf.cast(self.variable, tf.float32))
         self.m = zeros_like(self.variable, f"{self.path}/adam_m")
         self.v = zeros_like(self.variable, f"{self.path}/adam_v")
 

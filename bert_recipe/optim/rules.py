@@ -126,6 +126,10 @@ class AdamWeightDecayOptimizer(tf.Module):
     ) -> None:
         """Updates one tensor and its moments, if its gradient is `present`."""
         weight = slots.master.read_value()
+        if slots.half is not None:
+            # A value that was loaded or broadcast into the model since the last update overrules the master.
+            is_current = tf.equal(tf.cast(weight, slots.half.dtype), slots.half)
+            weight = tf.where(is_current, weight, tf.cast(slots.half, weight.dtype))
         rate, m_correction, v_correction = (tf.cast(scalar, weight.dtype) for scalar in scalars)
         m = tf.where(present, self.beta_1 * slots.m + (1 - self.beta_1) * gradient, slots.m)
         v = tf.where(present, self.beta_2 * slots.v + (1 - self.beta_2) * tf.square(gradient), slots.v)

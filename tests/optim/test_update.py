@@ -85,6 +85,13 @@ def test_tiny_updates_build_up_in_the_master():
     assert variable.numpy() == master.numpy().astype(np.float16) == np.float16(1 - 5e-4) != 1
 
 
+def test_weights_loaded_into_the_model_replace_the_masters():
+    variable, train_op = one_tensor([1.0], tf.float16, rate=1e-3, manual_fp16=True, init_loss_scale=8)
+    variable.assign([5.0])
+    train_op([0.5])
+    assert train_op.parameters[0].master.numpy() == pytest.approx(5, abs=0.05)
+
+
 def test_float32_has_no_second_copy_and_float16_must_be_declared():
     variable, train_op = one_tensor([1.0], manual_fp16=True)
     assert train_op.parameters[0].master is variable
@@ -177,6 +184,7 @@ def test_graph_op_equals_the_eager_form(use_resource, dtype):
         global_step = v1.Variable(
             0, trainable=False, name="global_step", dtype=tf.int64, use_resource=use_resource
         )
+        v1.add_to_collection(v1.GraphKeys.GLOBAL_STEP, global_step)
         gradient = v1.placeholder(tf.float32, [2])
         op = create_optimizer(linear_loss([variable])(gradient), 0.1, 1000, 0, **options)
         with v1.Session() as session:
