@@ -1,6 +1,7 @@
 """What the training loop needs from any task's data: unpadded examples, by number."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -52,7 +53,7 @@ class ListDataset:
         self.max_length = max_length or max((len(example.token_ids) for example in examples), default=1)
         self.max_positions = max((len(example.positions) for example in examples), default=0)
 
-    @property
+    @functools.cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for example in self._examples:

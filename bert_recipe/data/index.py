@@ -45,7 +45,10 @@ def _identity(path: str) -> tuple[str, int, int]:
 
         remote = tf.io.gfile.stat(path)
         return path, remote.length, remote.mtime_nsec
-    local = os.stat(path)
+    try:
+        local = os.stat(path)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     # Unlike the modification time, the change time cannot be preserved by a tool that rewrites the file.
     return os.path.realpath(path), local.st_size, local.st_ctime_ns
 

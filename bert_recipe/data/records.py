@@ -59,9 +59,10 @@ def _expand(source: str) -> list[str]:
 
 def _is_companion(path: str) -> bool:
     """Whether this is one of the files that people keep beside their shards."""
+    if not _COMPANION_NAME.search(os.path.basename(path)):
+        return False
     with tfrecord.open_binary(path) as file:
-        head = file.read(tfrecord.HEADER.size)
-    return bool(_COMPANION_NAME.search(os.path.basename(path))) and not tfrecord.is_header(head)
+        return not tfrecord.is_header(file.read(tfrecord.HEADER.size))
 
 
 class RecordSet:

@@ -58,4 +58,9 @@ def with_stored_rate(plan: Plan, stored: Stored, config: TrainingConfig) -> Plan
             "--learning_rate was %g and is now %g.", stored.run["learning_rate"], config.learning_rate
         )
         return plan
-    return dataclasses.replace(plan, learning_rate=stored.run["effective_learning_rate"])
+    rate = stored.run["effective_learning_rate"]
+    if rate != plan.learning_rate:
+        logger.info(
+            "Keeping the run's effective rate of %g. This layout would give %g.", rate, plan.learning_rate
+        )
+    return dataclasses.replace(plan, learning_rate=rate)

@@ -8,13 +8,16 @@ from typing import Any
 from rich import progress as bars
 from rich.console import Console
 
+from bert_recipe.distributed import launcher
+
 
 class Progress:
     def __init__(self, first_step: int, steps: int, global_batch_size: int) -> None:
         self._steps = steps
         self._global_batch_size = global_batch_size
         self._bar = None
-        if sys.stdout.isatty():
+        # Open MPI gives its ranks a terminal even when its own output is a file.
+        if sys.stdout.isatty() and not launcher.placement():
             columns = bars.MofNCompleteColumn(), bars.BarColumn(None), bars.TextColumn("{task.description}")
             self._bar = bars.Progress(*columns, console=Console(), refresh_per_second=2, expand=True)
             self._task = self._bar.add_task("compiling", total=steps, completed=first_step)

@@ -1,10 +1,8 @@
 """Tasks that a one-layer model learns in seconds. Their labels follow from the rules stated here."""
 
-import gc
 import json
 
 import numpy as np
-import pytest
 
 from bert_recipe.cli.main import run_command
 from tests.synthetic import VOCAB, write_config
@@ -31,16 +29,12 @@ def model_flags(folder, **changes):
 
 
 def arguments(**flags):
-    common = {"use_xla": False, "max_seq_length": 24, "max_batch_shapes": 1, "stall_timeout_secs": 1e6}
+    common = {"use_xla": False, "max_seq_length": 24, "max_batch_shapes": 1}
     return [f"--{name}={value}" for name, value in (common | flags).items()]
 
 
 def run(command, **flags):
-    gc.collect()  # A finished run holds the lock on its folder for as long as it exists.
-    with pytest.MonkeyPatch.context() as patch:
-        # Otherwise the command sets the threads, which fails once another test has used TensorFlow.
-        patch.setenv("TF_NUM_INTRAOP_THREADS", "1")
-        run_command(command, arguments(**flags, report_loss=False))
+    run_command(command, arguments(**flags, report_loss=False))
 
 
 def results(folder, name="eval_results.txt"):

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from benchmarks.launching import log_entries
@@ -38,6 +39,8 @@ def pretrain(output_dir, **flags):
 
 def pretrain_on_ranks(ranks, folder, jobs):
     """Runs several jobs in one launch of `jobs.py`. Returns each job's error on each rank, and the output."""
+    if 0 < len(tf.config.list_physical_devices("GPU")) < ranks:
+        pytest.skip(f"NCCL needs a GPU for each of the {ranks} ranks")
     (folder / "jobs.json").write_text(json.dumps(jobs))
     output = processes.run("-m", "tests.training.jobs", folder, ranks=ranks).stdout
     by_rank = [json.loads((folder / f"errors-{rank}.json").read_text()) for rank in range(ranks)]

@@ -1,0 +1,61 @@
+"""One global batch gives one update, however it is spread over ranks and micro-batches."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests import synthetic
+from tests.training import runs
+
+
+@pytest.fixture(scope="module")
+def flags(tmp_path_factory):
+    """Real records where the reference data is at hand. Both kinds have uneven mask counts."""
+    folder, shared = tmp_path_factory.mktemp("layouts"), os.environ.get("BERT_RECIPE_TEST_DATA")
+    flags = runs.toy_run(folder, **runs.NO_DROPOUT) | {"scale_learning_rate": False, "use_xla": True}
+    if shared:
+        synthetic.write_config(flags["bert_config_file"], vocab_size=30522, **runs.NO_DROPOUT)
+        flags["input_files_dir"] = Path(shared, "reference/records/eval_128").resolve()
+    # Seven examples: no layout divides them evenly.
+    return flags | {"eval_files_dir": flags["input_files_dir"], "eval_batch_size": 1, "max_eval_steps": 7}
+
+
+@pytest.fixture(scope="module")
+def baseline(flags, tmp_path_factory):
+    padded = {"train_batch_size": 8, "pack_sequences": False}
+    return runs.pretrain(tmp_path_factory.mktemp("baseline"), **flags | padded)
+
+
+def assert_same_run(output, baseline):
+    for name in ("mlm_loss", "nsp_loss", "grad_norm"):
+        np.testing.assert_allclose(runs.logged(output, name), runs.logged(baseline, name), rtol=1e-4)
+    runs.assert_close(output, baseline)
+    assert runs.results(output) == pytest.approx(runs.results(baseline), rel=1e-4)
+
+
+def test_accumulation_without_xla(flags, baseline, tmp_path):
+    assert_same_run(runs.pretrain(tmp_path, **flags | {"use_xla": False}, num_accumulation_steps=4), baseline)
+
+
+def test_two_ranks(flags, baseline, tmp_path):
+    layouts = {
+        "whole": {"train_batch_size": 4, "use_xla": False},
+        "reduced each time": {"num_accumulation_steps": 2, "allreduce_post_accumulation": False},
+        "reduced once": {"global_batch_size": 8},
+    }
+    jobs = {
+        name: {"argv": runs.as_argv(tmp_path / name, **flags | layout)} for name, layout in layouts.items()
+    }
+    errors, _ = runs.pretrain_on_ranks(2, tmp_path, jobs)
+    for name in layouts:
+        assert errors[name] == [None, None]
+        assert_same_run(tmp_path / name, baseline)
+
+
+def test_four_ranks(flags, baseline, tmp_path):
+    runs.pretrain_on_ranks(
+        4, tmp_path, {"run": {"argv": runs.as_argv(tmp_path / "run", **flags | {"use_xla": False})}}
+    )
+    assert_same_run(tmp_path / "run", baseline)

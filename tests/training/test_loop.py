@@ -1,0 +1,107 @@
+"""The loop in one process: its logs, its stops, and the weighting of micro-batches."""
+
+import signal
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from benchmarks.launching import log_entries
+from tests.training import jobs, runs
+
+
+@pytest.fixture(scope="module")
+def flags(tmp_path_factory):
+    return runs.toy_run(tmp_path_factory.mktemp("inputs"))
+
+
+def test_the_default_scale_logs_its_skips_and_makes_every_update(flags, tmp_path, caplog, capsys):
+    held_out = {"eval_files_dir": flags["input_files_dir"], "eval_every_steps": 4, "max_eval_steps": 1}
+    with caplog.at_level("INFO", "bert_recipe"):
+        runs.pretrain(
+            tmp_path, **flags, **held_out, amp=True, calibrate_loss_scale=False, display_loss_steps=5
+        )
+    entries = log_entries(tmp_path)
+    updates = {entry["step"]: entry["data"] for entry in entries if entry["step"] != []}
+    assert list(updates) == [1, 5, 10]
+    last = updates[10]
+    assert caplog.text.count("Skipped a batch") == last["skipped_updates"] > 10
+    assert last["loss_scaler"] == 2 ** (32 - last["skipped_updates"])
+    assert (type(last["loss_scaler"]), type(last["learning_rate"])) == (int, str)
+    assert last["total_loss"] == last["mlm_loss"] + last["nsp_loss"]
+    assert last["tokens_per_second"] > 6 * last["throughput_train"] > 0
+    assert [entry["data"]["global_step"] for entry in entries if "masked_lm_loss" in entry["data"]] == [
+        4,
+        8,
+        10,
+    ]
+    assert (
+        f"step 10/10  loss {last['avg_loss_step']:.4f}  scale {last['loss_scaler']}"
+        in capsys.readouterr().out
+    )
+
+    (events,) = tmp_path.glob("events.out.tfevents.*")
+    scalars = {
+        (event.step, value.tag): value.simple_value
+        for event in tf.compat.v1.train.summary_iterator(str(events))
+        for value in event.summary.value
+    }
+    assert scalars[10, "mlm_loss"] == pytest.approx(last["mlm_loss"])
+    assert scalars[10, "eval/loss"] == pytest.approx(runs.results(tmp_path)["loss"])
+
+
+def test_calibration_uses_up_no_data(flags, tmp_path, caplog):
+    with caplog.at_level("INFO", "bert_recipe"):
+        runs.pretrain(tmp_path, **flags | {"num_train_steps": 1}, use_fp16=True)
+    final = runs.tensors(tmp_path)
+    assert final["loss_scale/scale"] == 2 ** (32 - caplog.text.count("Skipped a trial")) < 2**24
+    assert (final["global_step"], final["bert_recipe/batches_drawn"]) == (1, 1)
+
+
+def test_fp16_is_as_exact_over_1024_micro_batches_as_over_one(tmp_path):
+    flags = runs.toy_run(tmp_path, **runs.NO_DROPOUT) | {"num_train_steps": 1, "pack_sequences": False}
+
+    def gradient(name, **layout):
+        stored = runs.tensors(runs.pretrain(tmp_path / name, **flags | layout, init_loss_scale=256))
+        return np.concatenate([stored[name].ravel() for name in sorted(stored) if name.endswith("adam_m")])
+
+    def error(steps):
+        half = gradient(f"half {steps}", use_fp16=True, num_accumulation_steps=steps, use_xla=True)
+        return runs.distance(half, gradient(f"full {steps}", train_batch_size=2 * steps))
+
+    assert 0 < error(1024) < 1.5 * error(1) < 0.01
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+def test_a_signal_drops_the_open_window(flags, tmp_path, monkeypatch, name):
+    monkeypatch.setattr("bert_recipe.training.stepper._SECONDS_BETWEEN_VOTES", 1e-9)
+    handler = signal.getsignal(signal.Signals[name])
+    with jobs.with_mishap(name, at=10) as keys:
+        runs.pretrain(tmp_path, **flags, num_accumulation_steps=4, pack_sequences=False)
+    assert runs.saved_steps(tmp_path) == [2]
+    assert runs.tensors(tmp_path)["bert_recipe/examples_drawn"] == 16
+    assert len(keys) == len(set(keys)) == 10  # Each micro-batch had its own dropout masks.
+    assert signal.getsignal(signal.Signals[name]) == handler
+
+
+def test_the_stop_file_and_the_time_limit(flags, tmp_path, caplog):
+    (tmp_path / "STOP").touch()
+    with caplog.at_level("INFO", "bert_recipe"):
+        runs.pretrain(tmp_path, **flags)
+        assert not (tmp_path / "STOP").exists()
+        runs.pretrain(tmp_path, **flags, max_run_seconds=0)
+    assert f"Stopped by {tmp_path}/STOP at step 0" in caplog.text
+    assert "Stopped by --max_run_seconds at step 0" in caplog.text
+
+
+def test_a_dry_run_prints_the_plan_and_writes_nothing(flags, tmp_path, caplog):
+    with caplog.at_level("INFO", "bert_recipe"):
+        runs.pretrain(tmp_path / "run", **flags, global_batch_size=138, dry_run=True)
+    for fact in (
+        "12,790 parameters",
+        "138 = 1 (ranks) x 2 (batch) x 69",
+        "20.00 epochs",
+        "0.2 MB of optimizer state",
+    ):
+        assert fact in caplog.text
+    assert not (tmp_path / "run").exists()
