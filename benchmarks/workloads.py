@@ -1,0 +1,100 @@
+"""What the training benchmark runs, and the commands that run it for us and for each peer."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import peer_environments
+from benchmarks.launching import REPO, pretraining_command
+from benchmarks.timing import Timing, time_updates
+from bert_recipe.data.examples import parse_example
+from bert_recipe.data.order import ShuffledOrder
+from bert_recipe.data.records import RecordSet, find_record_files
+from bert_recipe.model.config import BertConfig
+
+_SEED = 12345
+_TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    model: str
+    records: Path
+    batch_size: int
+    updates: int
+    scratch: Path
+
+    @property
+    def config_file(self) -> Path:
+        return REPO / f"configs/bert_{self.model}.json"
+
+    def sample(self) -> dict[str, np.ndarray]:
+        """The records that our trainer draws, in its order."""
+        records = RecordSet([str(self.records)])
+        drawn = ShuffledOrder(len(records), _SEED).span(0, self.batch_size * self.updates)
+        rows = [parse_example(records[index]) for index, _ in drawn]
+        return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+
+    def useful_flops(self) -> float:
+        """Per sequence, forward and backward: no padding, and the last layer only where it is read."""
+        config, sample = BertConfig.from_json_file(self.config_file), self.sample()
+        size, tokens, masked = (
+            config.hidden_size,
+            sample["input_mask"].sum(1),
+            sample["masked_lm_weights"].sum(1),
+        )
+        per_reader = 2 * size * size + 2 * size * config.intermediate_size + 2 * size * tokens
+        readers = (config.num_hidden_layers - 1) * tokens + masked + 1
+        keys_and_values = config.num_hidden_layers * tokens * 2 * size * size
+        return 6 * float(
+            np.mean(readers * per_reader + keys_and_values + masked * size * (size + config.vocab_size))
+        )
+
+    def ours(self, name: str, *flags: str, ranks: int = 1, accumulation: int = 1) -> Timing:
+        command = pretraining_command(
+            *self._common_flags(name),
+            f"--input_files_dir={self.records}",
+            f"--seed={_SEED}",
+            f"--global_batch_size={self.batch_size * accumulation}",
+            *flags,
+            ranks=ranks,
+        )
+        return time_updates(command, r"step \d+/", self.batch_size * accumulation)
+
+    def original(self) -> Timing:
+        sample = self.sample()
+        command = [
+            *(peer_environments.original(), "-m", "bert.run_pretraining", "--do_train"),
+            *self._common_flags("original"),
+            f"--input_file={','.join(find_record_files([self.records]))}",
+            f"--max_seq_length={sample['input_ids'].shape[1]}",
+            f"--max_predictions_per_seq={sample['masked_lm_ids'].shape[1]}",
+        ]
+        # It reports its speed from its second update on.
+        return time_updates(command, "INFO:tensorflow:examples/sec", self.batch_size)
+
+    def pytorch(self, mode: str) -> Timing:
+        arrays = self.scratch / "records.npz"
+        np.savez(arrays, allow_pickle=False, **self.sample())
+        script = Path(__file__).with_name("pytorch_peer.py")
+        command = [
+            peer_environments.pytorch(),
+            script,
+            mode,
+            self.config_file,
+            arrays,
+            self.batch_size,
+            self.updates,
+        ]
+        return time_updates(
+            command, "update done", self.batch_size, None if mode == "stock" else _TUNED_ALLOCATOR
+        )
+
+    def _common_flags(self, name: str) -> list[str]:
+        return [
+            f"--bert_config_file={self.config_file}",
+            f"--output_dir={self.scratch / name}",
+            f"--train_batch_size={self.batch_size}",
+            f"--num_train_steps={self.updates}",
+        ]
