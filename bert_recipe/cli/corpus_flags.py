@@ -4,10 +4,10 @@ from bert_recipe.cli.flags import Flags
 from bert_recipe.data.corpus.settings import DOCUMENT_ENDS, LAYOUTS, Corpus
 
 
-def define(flags: Flags) -> None:
+def define(flags: Flags, name: str = "input_file") -> None:
     flags.group("Text")
     flags.comma_list(
-        "input_file",
+        name,
         None,
         "Files, folders or patterns, separated by commas. They may be compressed with gzip, bz2 or xz.",
         required=True,

@@ -17,6 +17,7 @@ from bert_recipe.distributed import watchdog
 from bert_recipe.errors import SharedError, UserError, suggestion
 
 COMMANDS = {
+    "train": "Go from a folder of text to an exported model.",
     "pretrain": "Pre-train BERT on records (run_pretraining.py).",
     "create-pretraining-data": "Turn text into records (create_pretraining_data.py).",
     "classify": "Fine-tune on GLUE, XNLI or a table of your own (run_classifier.py).",
@@ -24,6 +25,7 @@ COMMANDS = {
     "ner": "Fine-tune to tag named entities (run_ner.py).",
     "build-vocab": "Train a WordPiece vocabulary.",
     "inspect": "Describe and verify a set of records.",
+    "report": "Draw the curves of one run or several.",
     "export": "Write a model for transformers, for the original's code or for serving.",
     "fill-mask": "Try a model on a sentence with a [MASK].",
     "extract-features": "Write each token's hidden states (extract_features.py).",
