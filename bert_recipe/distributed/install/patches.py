@@ -49,7 +49,7 @@ _EVERY_BUILD = (
     Patch("third_party/flatbuffers/include/flatbuffers/stl_emulation.h", r"const (?=size_type count_;)", ""),
     # Python 3.12 has no distutils, and horovodrun imports this file on every start.
     Patch("horovod/runner/js_run.py", r"^from distutils.*$", "from shutil import which as find_executable"),
-    # horovodrun asks a child how the library was built, and means to mute it, but TensorFlow's C++ logs on.
+    # `horovodrun --check-build` means to mute the child that it asks, but TensorFlow's C++ logs on.
     Patch("horovod/common/util.py", r"# Suppress output$", "os.environ['TF_CPP_MIN_LOG_LEVEL'] = '3'"),
     # horovodrun hands the working folder to the other hosts' shells unquoted.
     Patch("horovod/runner/gloo_run.py", r"(?<=pwd=)os\.getcwd\(\)", "quote(os.getcwd())"),
@@ -84,8 +84,11 @@ _GPU_BUILD = (
 )
 
 
-def patches_for(gpu: bool) -> tuple[Patch, ...]:
-    return _EVERY_BUILD + (_GPU_BUILD if gpu else _CPU_BUILD)
+def patches_for(gpu: bool, mpi: bool) -> tuple[Patch, ...]:
+    # horovodrun would import TensorFlow twice on every start, only to learn what is known here.
+    answers = f"def gloo_built(verbose=False): return True\ndef mpi_built(verbose=False): return {mpi}\n\n"
+    launcher = Patch("horovod/runner/launch.py", r"^(?=def check_build\()", answers)
+    return (*_EVERY_BUILD, *(_GPU_BUILD if gpu else _CPU_BUILD), launcher)
 
 
 def apply_patches(source: Path, patches: Iterable[Patch]) -> None:

@@ -52,7 +52,7 @@ class Variant:
             toolchain.tensorflow_version(),
             toolchain.require_mpi() if self.mpi else None,
             self.settings(),
-            patches_for(self.gpu),
+            patches_for(self.gpu, self.mpi),
         )
         digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:8]
         return f"{RELEASE}+{'.'.join(self.libraries).lower()}.h{digest}"

@@ -46,7 +46,7 @@ def build_wheel(variant: Variant) -> Path:
             # Python before 3.11.4 has no filters. The archive's hash is known, so it needs none.
             archive.extraction_filter = getattr(tarfile, "data_filter", None)
             archive.extractall(scratch)
-        apply_patches(source, patches_for(variant.gpu))
+        apply_patches(source, patches_for(variant.gpu, variant.mpi))
         env |= _compiler_environment(variant, source / "build" / "links", env)
 
         logger.info("Compiling Horovod with %s. This takes a few minutes.", " and ".join(variant.libraries))
