@@ -17,6 +17,10 @@ class Timing:
     first_update_seconds: float  # From the start of the process.
     peak_gigabytes: float  # Resident, in the largest process.
 
+    @classmethod
+    def median(cls, timings: Sequence["Timing"]) -> "Timing":
+        return cls(*map(statistics.median, zip(*map(dataclasses.astuple, timings), strict=True)))
+
 
 def time_updates(
     command: Sequence[object], marker: str, batch_size: int, environment: Mapping[str, str] | None = None

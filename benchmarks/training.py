@@ -17,11 +17,11 @@ from benchmarks.launching import log_entries
 from benchmarks.timing import Timing, matrix_product_peak
 from benchmarks.workloads import Workload
 
-# Model, records, batch size and updates. B needs more updates, because its batches differ in size.
+# Model, records, batch size and updates.
 WORKLOADS = {
     "A": ("mini", "train_128", 32, 9),
     "B": ("mini", "short_512", 8, 9),
-    "C": ("base", "train_128", 8, 6),
+    "C": ("base", "train_128", 8, 5),
 }
 RATIO_TARGETS = {"A": (2.2, 1.5), "B": (3.5, 2.2), "C": (1.35, 1.15)}  # To the original, and to tuned.
 FIRST_UPDATE_TARGETS = {"A": 25, "C": 60}
@@ -48,25 +48,29 @@ class Figure:
         return f"{self.name:<58}{self.value:>9.3f}{verdict}"
 
 
-def against_peers(name: str, workload: Workload, peak: float) -> Iterator[Figure]:
-    flops, timings = workload.useful_flops(), {}
+def take_turns(workload: Workload, rounds: int) -> dict[str, Timing]:
+    """Each contender's medians. Those that a target names run again in turn, as a machine's speed drifts."""
     contenders: dict[str, Callable[[], Timing]] = {
-        # More updates than the peers get, so that the median is not one that compiles a new shape.
-        "ours": lambda: dataclasses.replace(
-            workload, updates=workload.updates * (3 if name == "B" else 1)
-        ).ours("ours"),
+        "ours": lambda: workload.lengthened().ours("ours"),
         "original": workload.original,
-        "stock": lambda: workload.pytorch("stock"),
         "tuned, eager": lambda: workload.pytorch("eager"),
         "tuned, compiled": lambda: workload.pytorch("compiled"),
+        "stock": lambda: workload.pytorch("stock"),
     }
+    runs = {contender: [measure()] for contender, measure in contenders.items()}
+    tuned = max("tuned, eager", "tuned, compiled", key=lambda mode: runs[mode][0].sequences_per_second)
+    for contender in ("ours", "original", tuned) * (rounds - 1):
+        runs[contender].append(contenders[contender]())
+    return {contender: Timing.median(timings) for contender, timings in runs.items()}
+
+
+def against_peers(name: str, workload: Workload, peak: float, rounds: int) -> Iterator[Figure]:
+    flops, timings = workload.useful_flops(), take_turns(workload, rounds)
     print(f"{name:<18}{'sequences/s':>12}{'peak GB':>9}{'first update s':>16}{'share of peak':>15}")
-    for contender, measure in contenders.items():
-        timing = timings[contender] = measure()
+    for contender, timing in timings.items():
         print(
             f"  {contender:<16}{timing.sequences_per_second:>12.2f}{timing.peak_gigabytes:>9.2f}"
-            f"{timing.first_update_seconds:>16.0f}{timing.sequences_per_second * flops / peak:>15.0%}",
-            flush=True,
+            f"{timing.first_update_seconds:>16.0f}{timing.sequences_per_second * flops / peak:>15.0%}"
         )
     speeds = {contender: timing.sequences_per_second for contender, timing in timings.items()}
     ours, tuned = speeds["ours"], max(speeds["tuned, eager"], speeds["tuned, compiled"])
@@ -86,6 +90,7 @@ def against_peers(name: str, workload: Workload, peak: float) -> Iterator[Figure
 
 
 def fp16(workload: Workload) -> Iterator[Figure]:
+    workload = workload.lengthened()
     half, full = workload.ours("fp16", "--use_fp16", "--init_loss_scale=1024"), workload.ours("float32")
     yield Figure(
         "A: fp16 speed over float32", half.sequences_per_second / full.sequences_per_second, least=0.85
@@ -126,6 +131,7 @@ def recompute(workload: Workload) -> Iterator[Figure]:
 
 
 def records(workload: Workload) -> Iterator[Figure]:
+    workload = workload.lengthened()
     tenfold = workload.scratch / "tenfold"
     tenfold.mkdir()
     for copy in range(10):
@@ -147,6 +153,7 @@ def main() -> None:
     )
     parser.add_argument("--records", type=Path, required=True)
     parser.add_argument("--parts", default=",".join([*WORKLOADS, *FURTHER_PARTS]))
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each contender that a target names")
     options = parser.parse_args()
     parts = options.parts.split(",")
     if unknown := set(parts) - {*WORKLOADS, *FURTHER_PARTS}:
@@ -162,7 +169,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory(prefix="benchmark-") as scratch:
             workload = Workload(model, options.records.resolve() / folder, batch_size, updates, Path(scratch))
             for figure in (
-                against_peers(part, workload, peak) if part in WORKLOADS else FURTHER_PARTS[part](workload)
+                against_peers(part, workload, peak, options.rounds)
+                if part in WORKLOADS
+                else FURTHER_PARTS[part](workload)
             ):
                 print(figure, flush=True)
                 figures.append(figure)

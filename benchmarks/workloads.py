@@ -1,6 +1,7 @@
 """What the training benchmark runs, and the commands that run it for us and for each peer."""
 
 import dataclasses
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,10 @@ class Workload:
     def config_file(self) -> Path:
         return REPO / f"configs/bert_{self.model}.json"
 
+    def lengthened(self) -> "Workload":
+        """With enough updates that our median is not one that compiles a new shape."""
+        return dataclasses.replace(self, updates=3 * self.updates)
+
     def sample(self) -> dict[str, np.ndarray]:
         """The records that our trainer draws, in its order."""
         records = RecordSet([str(self.records)])
@@ -52,6 +57,7 @@ class Workload:
         )
 
     def ours(self, name: str, *flags: str, ranks: int = 1, accumulation: int = 1) -> Timing:
+        shutil.rmtree(self.scratch / name, ignore_errors=True)  # Or the run would resume.
         command = pretraining_command(
             *self._common_flags(name),
             f"--input_files_dir={self.records}",
@@ -63,6 +69,7 @@ class Workload:
         return time_updates(command, r"step \d+/", self.batch_size * accumulation)
 
     def original(self) -> Timing:
+        shutil.rmtree(self.scratch / "original", ignore_errors=True)
         sample = self.sample()
         command = [
             *(peer_environments.original(), "-m", "bert.run_pretraining", "--do_train"),

@@ -17,7 +17,7 @@ _TENSOR_CORE_MULTIPLE = 8
 _MAX_EXAMPLES_PER_ROW = 8
 _MAX_SHAPES = 4
 # A further shape must save this share of the work to be worth its compilation.
-_MIN_SAVING = 0.025
+_MIN_SAVING = 0.005
 
 
 class Group(NamedTuple):

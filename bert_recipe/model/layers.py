@@ -54,7 +54,7 @@ class Layer(tf.Module):
         return tf.cast(tf.convert_to_tensor(values), self.options.compute_dtype)
 
     def matmul(self, a: tf.Tensor, b: tf.Tensor | tf.Variable, transpose_b: bool = False) -> tf.Tensor:
-        return ops.matmul(a, self.cast(b), transpose_b=transpose_b, widen=not self.options.tensor_cores)
+        return ops.matmul(a, self.cast(b), transpose_b=transpose_b, on_cpu=not self.options.tensor_cores)
 
     def add_bias(self, values: tf.Tensor, bias: tf.Tensor | tf.Variable) -> tf.Tensor:
         # In float32, because the bias's gradient is a sum over all tokens.

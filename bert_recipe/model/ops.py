@@ -4,27 +4,77 @@ import math
 from collections.abc import Callable
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_optimization_barrier
 
 Gradient = Callable[[tf.Tensor], object]
 
+_GELU_LINEAR = math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
-def matmul(a: tf.Tensor, b: tf.Tensor, *, widen: bool, transpose_b: bool = False) -> tf.Tensor:
-    """With `widen`, half-precision operands go through float32 units, and the product is rounded back.
 
-    That is what a tensor core computes, and the only fast way on a CPU.
+def _is_compiled() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def _as_written(*values: tf.Tensor) -> list[tf.Tensor]:
+    """Keeps XLA from merging what makes `values` with what uses them."""
+    return xla_optimization_barrier(list(values)) if _is_compiled() else list(values)
+
+
+def matmul(a: tf.Tensor, b: tf.Tensor, *, on_cpu: bool, transpose_b: bool = False) -> tf.Tensor:
+    """On a CPU, half-precision operands go through float32 units, and the product is rounded back.
+
+    That is what a tensor core computes, and the only fast way without one.
     """
-    if not widen:
+    if not on_cpu:
         return tf.matmul(a, b, transpose_b=transpose_b)
-    return tf.cast(
-        tf.matmul(tf.cast(a, tf.float32), tf.cast(b, tf.float32), transpose_b=transpose_b), a.dtype
-    )
+
+    def product(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+        return tf.matmul(a, b, transpose_b=transpose_b)
+
+    @tf.custom_gradient
+    def product_for_xla(a: tf.Tensor, b: tf.Tensor) -> tuple[tf.Tensor, Gradient]:
+        def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            of_b = _column_products(upstream, a) if transpose_b else _column_products(a, upstream)
+            return tf.matmul(upstream, b, transpose_b=not transpose_b), of_b
+
+        return product(a, b), gradient
+
+    multiply = product_for_xla if _is_compiled() else product
+    return tf.cast(multiply(tf.cast(a, tf.float32), tf.cast(b, tf.float32)), a.dtype)
+
+
+def _column_products(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """The transpose of `a` times `b`.
+
+    XLA's fast CPU kernels take no transposed left operand, so the narrower one is transposed in memory.
+    """
+    if a.shape[-1] > b.shape[-1]:
+        return tf.linalg.matrix_transpose(*_as_written(_column_products(b, a)))
+    return tf.matmul(*_as_written(tf.linalg.matrix_transpose(a)), b)
+
+
+@tf.custom_gradient
+def _gelu(values: tf.Tensor) -> tuple[tf.Tensor, Gradient]:
+    """Only the input is kept for the backward pass, where differentiating the formula keeps three more."""
+
+    def gate(x: tf.Tensor) -> tf.Tensor:
+        return 0.5 + 0.5 * tf.tanh(x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
+
+    def gradient(upstream: tf.Tensor) -> tf.Tensor:
+        x, upstream = (tf.cast(tensor, tf.float32) for tensor in _as_written(values, upstream))
+        open_share, slope = gate(x), _GELU_LINEAR + 3 * _GELU_CUBIC * x * x
+        return tf.cast(upstream * open_share * (1 + 2 * (1 - open_share) * x * slope), values.dtype)
+
+    x = tf.cast(values, tf.float32)
+    return tf.cast(x * gate(x), values.dtype), gradient
 
 
 def activate(values: tf.Tensor, name: str) -> tf.Tensor:
-    x = tf.cast(values, tf.float32)
     if name == "gelu":
-        x = 0.5 * x * (1 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    elif name == "gelu_erf":
+        return _gelu(values)
+    x = tf.cast(values, tf.float32)
+    if name == "gelu_erf":
         x = 0.5 * x * (1 + tf.math.erf(x * math.sqrt(0.5)))
     else:
         x = {"relu": tf.nn.relu, "tanh": tf.tanh, "linear": tf.identity}[name](x)

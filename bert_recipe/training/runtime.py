@@ -1,19 +1,16 @@
 """Process-wide settings for training. They are made when a run starts, never on import."""
 
 import contextlib
-import ctypes
 import gc
 import logging
 import os
 import sys
 
 from bert_recipe.distributed import watchdog, world
-from bert_recipe.training import stopping
+from bert_recipe.training import heap, stopping
 from bert_recipe.training.config import TrainingConfig
 
 logger = logging.getLogger(__name__)
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def start(config: TrainingConfig) -> world.World:
@@ -29,7 +26,7 @@ def start(config: TrainingConfig) -> world.World:
     tf.get_logger().setLevel(logging.INFO if config.verbose_logging else logging.ERROR)
     gpus = tf.config.list_physical_devices("GPU")
     if not gpus:
-        _keep_freed_memory()
+        heap.keep_freed_memory()
         # Horovod polls its peers every millisecond, which takes a tenth of a core from the model.
         os.environ.setdefault("HOROVOD_CYCLE_TIME", "5")
     ranks = world.join(config.stall_timeout_secs, horovod=config.horovod)
@@ -51,11 +48,3 @@ def start(config: TrainingConfig) -> world.World:
         with contextlib.suppress(RuntimeError):  # A program that already uses TensorFlow keeps its threads.
             tf.config.threading.set_intra_op_parallelism_threads(max(1, cores // ranks.local_size))
     return ranks
-
-
-def _keep_freed_memory() -> None:
-    """Stops glibc from handing large buffers back to the kernel, only to fault them in again each step."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)
-        mallopt(_M_ARENA_MAX, 1)

@@ -14,6 +14,7 @@ from bert_recipe.distributed.world import World, lost_contact
 from bert_recipe.errors import SharedError, UserError
 from bert_recipe.model.weights import CONFIG_NAME
 from bert_recipe.optim import TrainOp
+from bert_recipe.training import heap
 from bert_recipe.training.checkpoints import CheckpointFolder
 from bert_recipe.training.config import TrainingConfig
 from bert_recipe.training.consensus import Consensus
@@ -101,6 +102,8 @@ class _Trainer:
         if run.step >= plan.steps:
             logger.info("The run is at step %d of %d, so there is nothing to train.", run.step, plan.steps)
             return
+        if not tf.config.get_visible_devices("GPU"):
+            heap.make_room_for_small_objects()
         stepper = Stepper(train_op, shares, self._consensus, config)
         profiler = Profiler(config.output_dir, config.profile_steps if world.is_chief else None)
         if config.calibrate_loss_scale and not run.has_stored_loss_scale:

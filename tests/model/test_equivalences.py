@@ -1,12 +1,14 @@
 """Every shortcut that the model takes gives the result of the plain computation."""
 
 import dataclasses
+from functools import partial
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from bert_recipe.data.packing import Packer
+from bert_recipe.model import ops
 from bert_recipe.model.layers import named_variables
 from modeling import BertConfig, BertForPretraining, ModelOptions, dropout_key
 from optimization import LAMBOptimizer
@@ -56,6 +58,41 @@ def test_options_change_nothing(change):
     assert changed(PACKED)[0].shape[1] == (128 if "tensor_cores" in change else 100)
     expected = losses_and_gradients(BertForPretraining(CONFIG, PLAIN), PACKED, key)
     assert_same(losses_and_gradients(changed, PACKED, key), expected)
+
+
+def plain_gelu(x):
+    return tf.nn.gelu(x, approximate=True)
+
+
+@pytest.mark.parametrize(
+    ("ours", "plain", "shapes"),
+    [
+        (partial(ops.activate, name="gelu"), plain_gelu, [(50, 7)]),
+        *(
+            (partial(ops.matmul, on_cpu=True, transpose_b=flip), partial(tf.matmul, transpose_b=flip), shapes)
+            for flip, shapes in (
+                (False, [(6, 3), (3, 5)]),
+                (False, [(2, 2, 6, 5), (2, 2, 5, 3)]),
+                (True, [(6, 3), (5, 3)]),
+                (True, [(2, 2, 6, 5), (2, 2, 3, 5)]),
+            )
+        ),
+    ],
+)
+def test_hand_written_gradients_equal_derived_ones(ours, plain, shapes):
+    rng = np.random.default_rng(0)
+    inputs = [tf.constant(3 * rng.standard_normal(shape, np.float32)) for shape in shapes]
+    upstream = tf.constant(rng.standard_normal(plain(*inputs).shape, np.float32))
+
+    def output_and_gradients(function):
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            output = function(*inputs)
+        return output, *tape.gradient(output, inputs, upstream)
+
+    compiled = tf.function(output_and_gradients, jit_compile=True, autograph=False)(ours)
+    for found, expected in zip(compiled, output_and_gradients(plain), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("tensor_cores", [False, True])
