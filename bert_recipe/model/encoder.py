@@ -75,7 +75,7 @@ class SelfAttention(Layer):
     def _to_rows(self, flat: tf.Tensor, grid: Grid) -> tf.Tensor:
         heads = self.config.num_attention_heads
         rows = ops.rearrange(flat, tf.reshape(grid.sources, [-1]), grid.slots)
-        shape = tf.concat([tf.shape(grid.sources), [heads, self.config.hidden_size // heads]], 0)
+        shape = [*tf.unstack(tf.shape(grid.sources)), heads, self.config.hidden_size // heads]
         return tf.transpose(tf.reshape(rows, shape), [0, 2, 1, 3])
 
 
@@ -181,5 +181,5 @@ class BertModel(Layer):
         states = self.embeddings(batch.token_ids, batch.segment_ids, batch.position_ids, dropout_key)
         for stage in stages:
             states = (tf.recompute_grad(stage) if self.options.recompute_activations else stage)(states)
-        at_positions, at_first_tokens = tf.split(states, [batch.position_labels.shape[0], -1])
-        return at_positions, self.pooler(at_first_tokens)
+        positions = tf.shape(batch.position_labels)[0]
+        return states[:positions], self.pooler(states[positions:])

@@ -8,6 +8,7 @@ from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_optimization_barrier
 
 Gradient = Callable[[tf.Tensor], object]
 
+_WIDEST_TO_TRANSPOSE = 8192  # A second copy of the vocabulary's gradient would cost more than it saves.
 _GELU_LINEAR = math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
@@ -49,6 +50,8 @@ def _column_products(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
 
     XLA's fast CPU kernels take no transposed left operand, so the narrower one is transposed in memory.
     """
+    if a.shape[-1] > _WIDEST_TO_TRANSPOSE:
+        return tf.matmul(a, b, transpose_a=True)
     if a.shape[-1] > b.shape[-1]:
         return tf.linalg.matrix_transpose(*_as_written(_column_products(b, a)))
     return tf.matmul(*_as_written(tf.linalg.matrix_transpose(a)), b)
@@ -83,8 +86,18 @@ def activate(values: tf.Tensor, name: str) -> tf.Tensor:
 
 def normalize(values: tf.Tensor, epsilon: float) -> tf.Tensor:
     """Zero mean and unit variance along the last axis."""
-    centered = values - tf.reduce_mean(values, -1, keepdims=True)
-    return centered * tf.math.rsqrt(tf.reduce_mean(centered * centered, -1, keepdims=True) + epsilon)
+
+    def mean(rows: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_mean(rows, -1, keepdims=True)
+
+    @tf.custom_gradient
+    def normalized(values: tf.Tensor) -> tuple[tf.Tensor, Gradient]:
+        centered = values - mean(values)
+        scale = tf.math.rsqrt(mean(centered * centered) + epsilon)
+        unit = centered * scale
+        return unit, lambda upstream: scale * (upstream - mean(upstream) - unit * mean(upstream * unit))
+
+    return normalized(values)
 
 
 def _take(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:

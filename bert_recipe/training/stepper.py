@@ -58,6 +58,10 @@ def build_train_op(task: Task, config: TrainingConfig, plan: Plan, world: World)
     )
 
 
+def _of_any_length(array: np.ndarray) -> tf.TensorSpec:
+    return tf.TensorSpec([None, *array.shape[1:]] if array.ndim else [], array.dtype)
+
+
 class Stepper:
     def __init__(
         self, train_op: TrainOp, shares: Shares, consensus: Consensus, config: TrainingConfig
@@ -67,17 +71,14 @@ class Stepper:
         self._consensus = consensus
         self._world = consensus.world
         self._seed = config.seed
-        # With XLA, `accumulate` is compiled already, and a second wrapper would only add to the start-up.
-        self._accumulate = train_op.accumulate
-        if not config.use_xla:
-            self._accumulate = tf.function(train_op.accumulate, autograph=False)
+        self._traced: Any = None
         self._seconds_per_micro_batch = _SECONDS_BETWEEN_VOTES
 
     def step(self, position: Position) -> Update:
         """Applies or skips the global batch at `position`. Raises `Stopped` with the weights untouched."""
         started, waited = time.perf_counter(), self._shares.seconds_waited
         share, counts = self._draw(position)
-        positions, rounds = np.float32(sum(counts["positions"])), max(counts["micro_batches"])
+        positions, rounds = sum(counts["positions"]), max(counts["micro_batches"])
         micro_batches = list(share.micro_batches)
         if self._train_op.reduces_each_micro_batch:
             micro_batches += [weightless(micro_batches[-1])] * (rounds - len(micro_batches))
@@ -89,7 +90,7 @@ class Stepper:
                 self._consensus.exchange()
             if number < len(micro_batches):
                 key = dropout_key(self._seed, position.batches_drawn, number, self._world.rank)
-                terms.append(self._accumulate(micro_batches[number], key, np.asarray(positions)).extras)
+                terms.append(self._accumulate(micro_batches[number], key, positions))
                 watchdog.beat()
         result = self._train_op.apply()
 
@@ -117,11 +118,8 @@ class Stepper:
             share, counts = self._draw(position)
             key = dropout_key(self._seed, position.batches_drawn, 0, self._world.rank)
             # Counted as often as a window has micro-batches, to be as large on the wire as a window is.
-            weight = self._train_op.nominal_weight * (
-                1 if self._train_op.reduces_each_micro_batch else accumulation
-            )
-            positions = np.asarray(sum(counts["positions"]), np.float32)
-            self._accumulate(share.micro_batches[0], key, positions, weight=weight)
+            repeats = 1 if self._train_op.reduces_each_micro_batch else accumulation
+            self._accumulate(share.micro_batches[0], key, sum(counts["positions"]), repeats)
             if self._train_op.discard():
                 return
             too_large = float(scale)
@@ -129,6 +127,19 @@ class Stepper:
             logger.info(
                 "Skipped a trial at loss scale %.0f: it overflows. Trying %.0f.", too_large, float(scale)
             )
+
+    def _accumulate(
+        self, batch: Batch, key: np.ndarray, positions: int, repeats: int = 1
+    ) -> dict[str, tf.Tensor]:
+        inputs = batch, key, np.float32(positions), np.float32(self._train_op.nominal_weight * repeats)
+        if self._traced is None:
+            # One graph serves every shape of batch, which spares the time and memory of a graph for each.
+            self._traced = tf.function(
+                lambda *inputs: self._train_op.accumulate(*inputs[:-1], weight=inputs[-1]).extras,
+                input_signature=tf.nest.map_structure(_of_any_length, inputs),
+                autograph=False,
+            )
+        return self._traced(*inputs)
 
     def _draw(self, position: Position) -> tuple[Share, Mapping[str, list[Any]]]:
         try:

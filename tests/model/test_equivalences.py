@@ -60,6 +60,10 @@ def test_options_change_nothing(change):
     assert_same(losses_and_gradients(changed, PACKED, key), expected)
 
 
+def plain_normalize(x):
+    return tf.nn.batch_normalization(x, *tf.nn.moments(x, [1], keepdims=True), None, None, 0.1)
+
+
 def plain_gelu(x):
     return tf.nn.gelu(x, approximate=True)
 
@@ -68,6 +72,7 @@ def plain_gelu(x):
     ("ours", "plain", "shapes"),
     [
         (partial(ops.activate, name="gelu"), plain_gelu, [(50, 7)]),
+        (partial(ops.normalize, epsilon=0.1), plain_normalize, [(50, 7)]),
         *(
             (partial(ops.matmul, on_cpu=True, transpose_b=flip), partial(tf.matmul, transpose_b=flip), shapes)
             for flip, shapes in (
