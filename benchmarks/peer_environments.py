@@ -11,8 +11,6 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-__all__ = ["original", "pytorch"]
-
 _PEERS = Path(__file__).resolve().parent.parent / ".peers"
 
 

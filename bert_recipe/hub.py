@@ -6,8 +6,6 @@ from pathlib import Path
 
 from bert_recipe.errors import UserError
 
-__all__ = ["fetch", "looks_like_model_name"]
-
 _MODEL_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_NAME = re.compile(r"\.(txt|json|vocab|safetensors|bin|h5|index|zip|gz|ckpt(-\d+)?)$", re.IGNORECASE)
 

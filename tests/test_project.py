@@ -1,6 +1,7 @@
 """The docs and the layering stay true."""
 
 import ast
+import importlib
 import re
 
 import pytest
@@ -10,6 +11,26 @@ from tests.processes import REPO
 
 LAYERS = ["cli", "tasks", "training", "optim", "model", "data", "distributed"]
 PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
+# A release may add to this, and never takes from it.
+PUBLIC = {
+    "modeling": "BertConfig BertForPretraining BertModel ModelOptions dropout_key",
+    "optimization": "AdamWeightDecayOptimizer DynamicLossScale LAMBOptimizer create_optimizer",
+    "tokenization": "BasicTokenizer FullTokenizer",
+    "bert_recipe": "UserError __version__",
+    "bert_recipe.data.batch": "Batch",
+    "bert_recipe.data.dataset": "Example",
+    "bert_recipe.data.packing": "Packer",
+    "bert_recipe.data.tokenization": "BasicTokenizer FullTokenizer",
+    "bert_recipe.distributed": "init recv send",
+    "bert_recipe.model.config": "BertConfig",
+    "bert_recipe.model.dropout": "dropout_key",
+    "bert_recipe.model.encoder": "BertModel BertOutput",
+    "bert_recipe.model.heads": "BertForPretraining",
+    "bert_recipe.model.layers": "ModelOptions",
+    "bert_recipe.model.weights": "load_weights",
+    "bert_recipe.optim": "AdamWeightDecayOptimizer DynamicLossScale LAMBOptimizer Schedule StepResult "
+    "TrainOp UpdateResult create_optimizer",
+}
 
 
 def imports(path):
@@ -29,6 +50,16 @@ def test_imports_point_down():
             assert package != "bert_recipe" or not set(inner[:1]) & set(above), f"{path} imports {inner}"
             assert package != "horovod" or layer == "distributed", path
             assert package != "absl" or layer == "cli", path
+
+
+def test_the_public_names():
+    found = {}
+    for path in (*REPO.glob("*.py"), *REPO.glob("bert_recipe/**/*.py")):
+        if "__all__" in path.read_text():
+            name = ".".join(path.relative_to(REPO).with_suffix("").parts).removesuffix(".__init__")
+            module = importlib.import_module(name)
+            found[name] = " ".join(public for public in module.__all__ if hasattr(module, public))
+    assert found == PUBLIC
 
 
 def test_the_flag_reference_is_current():

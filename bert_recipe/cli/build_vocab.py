@@ -2,7 +2,7 @@
 
 from bert_recipe.cli import corpus_flags
 from bert_recipe.cli.flags import Flags
-from bert_recipe.data.corpus import build_vocab
+from bert_recipe.data.corpus.vocab_training import build_vocab
 
 EXAMPLE = "bert-recipe build-vocab --input_file=corpus --output_file=vocab.txt --vocab_size=16000"
 

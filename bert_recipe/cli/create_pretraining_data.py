@@ -4,7 +4,9 @@ import dataclasses
 
 from bert_recipe.cli import corpus_flags
 from bert_recipe.cli.flags import Flags
-from bert_recipe.data.corpus import RecordFiles, RecordFolder, RecordSettings, create_records
+from bert_recipe.data.corpus.creation import create_records
+from bert_recipe.data.corpus.output import RecordFiles, RecordFolder
+from bert_recipe.data.corpus.settings import RecordSettings
 from bert_recipe.data.vocabulary import load_vocab
 from bert_recipe.errors import UserError
 

@@ -80,7 +80,12 @@ def define(
     )
 
     flags.group("Logs")
-    flags.integer("eval_every_steps", None, "Also evaluate after every so many updates.", minimum=1)
+    flags.integer(
+        "eval_every_steps",
+        None,
+        "Also evaluate after every so many updates, and --init_checkpoint before the first.",
+        minimum=1,
+    )
     flags.integer("display_loss_steps", 1, "Updates between log entries.", minimum=1)
     flags.boolean("report_loss", True, "Show progress. The log is written either way.")
     flags.boolean("verbose_logging", False, "Show TensorFlow's messages, and those of every rank.")

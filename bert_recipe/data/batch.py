@@ -13,6 +13,8 @@ import numpy as np
 
 from bert_recipe.data.dataset import Example
 
+__all__ = ["Batch"]
+
 Array = Any  # A NumPy array on the host, a tensor inside the step.
 PADDING = -1
 

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+__all__ = ["Example"]
+
 
 def _nothing() -> np.ndarray:
     return np.zeros(0, np.int32)

@@ -16,8 +16,6 @@ from bert_recipe.data.records import find_record_files
 from bert_recipe.data.vocabulary import Vocabulary, load_vocab
 from bert_recipe.errors import UserError
 
-__all__ = ["describe_records"]
-
 Features = dict[str, np.ndarray]
 
 _PER_TOKEN = ("input_ids", "input_mask", "segment_ids")

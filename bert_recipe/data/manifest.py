@@ -13,8 +13,6 @@ from typing import Any
 from bert_recipe import files
 from bert_recipe.errors import UserError
 
-__all__ = ["MANIFEST_NAME", "VOCAB_NAME", "Manifest", "SplitSummary", "find_manifest", "read_manifest"]
-
 logger = logging.getLogger(__name__)
 
 MANIFEST_NAME = "manifest.json"

@@ -6,8 +6,6 @@ import numpy as np
 
 from bert_recipe.data.vocabulary import CLS, CONTINUATION, MASK, PAD, SEP, SPECIAL_TOKENS, Vocabulary
 
-__all__ = ["Masker"]
-
 _MASKED_SHARE = 0.8
 _REPLACED_SHARE = 0.1  # The other targets stay as they are.
 

@@ -13,6 +13,8 @@ from typing import NamedTuple
 from bert_recipe.data.batch import Batch, Shape, assemble
 from bert_recipe.data.dataset import Example
 
+__all__ = ["Packer"]
+
 _TENSOR_CORE_MULTIPLE = 8
 _MAX_EXAMPLES_PER_ROW = 8
 _MAX_SHAPES = 4

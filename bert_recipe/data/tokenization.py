@@ -13,7 +13,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from bert_recipe.data.vocabulary import CONTINUATION, UNK, Vocabulary, load_vocab
 
-__all__ = ["BasicTokenizer", "Encoding", "FullTokenizer", "Vocabulary", "load_vocab"]
+__all__ = ["BasicTokenizer", "FullTokenizer"]
 
 MAX_WORD_CHARACTERS = 100  # A longer word becomes [UNK].
 

@@ -8,8 +8,6 @@ from pathlib import Path
 from bert_recipe import files, hub
 from bert_recipe.errors import UserError
 
-__all__ = ["CLS", "CONTINUATION", "MASK", "PAD", "SEP", "SPECIAL_TOKENS", "UNK", "Vocabulary", "load_vocab"]
-
 logger = logging.getLogger(__name__)
 
 SPECIAL_TOKENS = PAD, UNK, CLS, SEP, MASK = "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"

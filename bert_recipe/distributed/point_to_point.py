@@ -15,8 +15,6 @@ from bert_recipe.distributed import launcher, world
 from bert_recipe.distributed.link import DEFAULT_STALL_SECONDS, Link, Tensors
 from bert_recipe.errors import UserError
 
-__all__ = ["init", "recv", "send"]
-
 _INIT = "bert_recipe.distributed.init"
 _process_sets: dict[frozenset[int], Any] = {}
 _links: dict[int, Link] = {}

@@ -9,6 +9,8 @@ import hashlib
 import numpy as np
 import tensorflow as tf
 
+__all__ = ["dropout_key"]
+
 _GOLDEN_MULTIPLIER = 0x9E3779B1
 # Odd multipliers with good avalanche, from Wellons' search for 32-bit hashes.
 _FIRST_MULTIPLIER = 0x7FEB352D

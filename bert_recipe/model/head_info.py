@@ -7,8 +7,6 @@ import os
 from bert_recipe import files
 from bert_recipe.errors import UserError
 
-__all__ = ["HEAD_NAME", "HEAD_SCOPES", "HeadInfo"]
-
 HEAD_NAME = "head.json"
 FORMAT_VERSION = 1
 # Each kind of head is a `LinearHead` in this scope.

@@ -10,8 +10,6 @@ from bert_recipe.model.head_info import HeadInfo
 from bert_recipe.model.heads import LinearHead
 from bert_recipe.model.layers import ModelOptions
 
-__all__ = ["BertForFineTuning"]
-
 
 class BertForFineTuning(tf.Module):
     def __init__(self, config: BertConfig, head: HeadInfo, options: ModelOptions | None = None) -> None:

@@ -19,8 +19,6 @@ from bert_recipe.model.sources.base import WORD_BIAS, Source, StoredTensor
 from bert_recipe.model.sources.huggingface import unnamed_labels
 from bert_recipe.model.sources.locate import locate
 
-__all__ = ["TrainedModel"]
-
 logger = logging.getLogger(__name__)
 
 _NEXT_SENTENCE = "cls/seq_relationship"

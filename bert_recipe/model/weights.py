@@ -17,18 +17,10 @@ from bert_recipe.distributed import watchdog
 from bert_recipe.errors import UserError
 from bert_recipe.model.config import BertConfig
 from bert_recipe.model.head_info import HEAD_SCOPES, HeadInfo
-from bert_recipe.model.sources.base import CONFIG_NAME, WORD_BIAS, WORD_EMBEDDINGS, Source, StoredTensor
+from bert_recipe.model.sources.base import WORD_BIAS, WORD_EMBEDDINGS, Source, StoredTensor
 from bert_recipe.model.sources.locate import locate
 
-__all__ = [
-    "CONFIG_NAME",
-    "compare_config",
-    "find_config",
-    "find_head",
-    "find_lower_case",
-    "find_vocab",
-    "load_weights",
-]
+__all__ = ["load_weights"]
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,6 @@ import numpy as np
 
 from bert_recipe.data.labelled.questions import Question
 
-__all__ = ["best_threshold", "score_answers"]
-
 _WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLE = re.compile(r"\b(?:an?|the)\b")
 

@@ -8,8 +8,6 @@ import numpy as np
 
 from bert_recipe.data.labelled.windows import Windows
 
-__all__ = ["Candidate", "Decoder", "Ranking"]
-
 
 class Candidate(NamedTuple):
     text: str

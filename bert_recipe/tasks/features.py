@@ -20,8 +20,6 @@ from bert_recipe.data.vocabulary import CLS, SEP
 from bert_recipe.errors import UserError
 from bert_recipe.model.trained import TrainedModel
 
-__all__ = ["FeaturesConfig", "extract_features"]
-
 logger = logging.getLogger(__name__)
 
 _PAIR_SEPARATOR = " ||| "

@@ -9,8 +9,6 @@ from bert_recipe.data.vocabulary import CLS, MASK, SEP
 from bert_recipe.errors import UserError
 from bert_recipe.model.trained import TrainedModel
 
-__all__ = ["Candidate", "describe", "fill_mask"]
-
 
 class Candidate(NamedTuple):
     piece: str

@@ -21,8 +21,6 @@ from bert_recipe.training.config import TrainingConfig
 from bert_recipe.training.origin import find_model
 from bert_recipe.training.task import Task
 
-__all__ = ["FineTuning", "Inputs", "Start", "find_start"]
-
 logger = logging.getLogger(__name__)
 
 

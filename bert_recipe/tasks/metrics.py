@@ -6,8 +6,6 @@ import numpy as np
 
 from bert_recipe.data.labelled.conll import OUTSIDE, split_tag
 
-__all__ = ["class_metrics", "correlations", "entities", "entity_metrics"]
-
 
 def _ratio(part: float, whole: float) -> float:
     return float(part / whole) if whole else 0.0

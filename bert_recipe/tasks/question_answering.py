@@ -20,8 +20,6 @@ from bert_recipe.tasks.answer_spans import Decoder, Ranking
 from bert_recipe.tasks.fine_tuning import FineTuning, Inputs, Start
 from bert_recipe.training.task import Outputs, Predict
 
-__all__ = ["QuestionAnswering", "span_losses"]
-
 logger = logging.getLogger(__name__)
 
 _IMPOSSIBLE_LOGIT = -1e9

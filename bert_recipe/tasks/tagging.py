@@ -18,8 +18,6 @@ from bert_recipe.tasks import metrics
 from bert_recipe.tasks.fine_tuning import FineTuning, Inputs, Start
 from bert_recipe.training.task import Outputs, Predict
 
-__all__ = ["Tagging"]
-
 logger = logging.getLogger(__name__)
 
 

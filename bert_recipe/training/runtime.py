@@ -41,6 +41,12 @@ def start(config: TrainingConfig) -> world.World:
             logger.warning(
                 "Horovod has no NCCL, so gradients cross the CPU. Run: bert-recipe install-horovod --gpu"
             )
+        if ranks.local_size > len(gpus) and "CUDA_VISIBLE_DEVICES" not in os.environ:
+            logger.warning(
+                "%d ranks share this host's %d GPUs, which NCCL refuses. Start one rank for each GPU.",
+                ranks.local_size,
+                len(gpus),
+            )
         if config.precision == "float32" and config.do_train:
             logger.warning("This GPU trains in float32. --use_fp16 or --use_bf16 is usually much faster.")
     elif "TF_NUM_INTRAOP_THREADS" not in os.environ:

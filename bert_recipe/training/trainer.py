@@ -109,6 +109,8 @@ class _Trainer:
         if config.calibrate_loss_scale and not run.has_stored_loss_scale:
             stepper.calibrate(run.position, plan.accumulation)
 
+        if config.eval_every_steps and config.init_checkpoint and run.step == 0:
+            self._evaluate()
         world.on_chief(lambda: self._reporter.begin(plan, run.step))
         with contextlib.closing(self._reporter), contextlib.closing(profiler):
             while run.step < plan.steps:

@@ -11,9 +11,8 @@ import textwrap
 import pyarrow.parquet
 import pytest
 
-from bert_recipe.data.corpus import Corpus
 from bert_recipe.data.corpus.documents import read_documents
-from bert_recipe.data.corpus.settings import MAX_DOCUMENT_CHARACTERS
+from bert_recipe.data.corpus.settings import MAX_DOCUMENT_CHARACTERS, Corpus
 from bert_recipe.data.corpus.sources import find_sources
 from bert_recipe.errors import UserError
 from tests.data.corpora import as_text, create, make_documents, write

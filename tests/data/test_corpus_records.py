@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from bert_recipe.data.corpus import Corpus, RecordSettings
 from bert_recipe.data.corpus.documents import read_documents
 from bert_recipe.data.corpus.encoder import DocumentEncoder
 from bert_recipe.data.corpus.pairing import make_pairs, pairing_tasks
 from bert_recipe.data.corpus.permutation import permute
 from bert_recipe.data.corpus.serialization import serialize_examples
+from bert_recipe.data.corpus.settings import Corpus, RecordSettings
 from bert_recipe.data.corpus.sources import find_sources
 from bert_recipe.data.corpus.store import TokenStore
 from bert_recipe.data.examples import parse_example

@@ -16,8 +16,6 @@ from bert_recipe.data.labelled.tables import Row
 from bert_recipe.data.vocabulary import UNK
 from bert_recipe.errors import UserError
 
-__all__ = ["OUTSIDE", "Sentence", "read_sentences", "sentence_examples", "split_tag", "tag_set"]
-
 OUTSIDE = "O"
 _PREFIXED = re.compile(r"([BIESLU])(?:[-_](.+))?")
 _DOCUMENT_START = "-DOCSTART-"

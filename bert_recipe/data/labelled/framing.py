@@ -8,8 +8,6 @@ from bert_recipe.data.tokenization import FullTokenizer
 from bert_recipe.data.vocabulary import CLS, SEP
 from bert_recipe.errors import UserError
 
-__all__ = ["Framer", "truncate"]
-
 
 class Framer:
     def __init__(self, tokenizer: FullTokenizer, max_length: int) -> None:

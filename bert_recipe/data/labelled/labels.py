@@ -10,8 +10,6 @@ from typing import NamedTuple
 
 from bert_recipe.errors import UserError, suggestion
 
-__all__ = ["LabelColumn", "covers", "label_key"]
-
 logger = logging.getLogger(__name__)
 
 _MISSING = re.compile(r"|nan|#(n/a|name\?|(ref|value|div/0|num|null)!)", re.IGNORECASE)

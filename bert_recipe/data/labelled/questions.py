@@ -10,8 +10,6 @@ from bert_recipe.data.labelled.splits import read_lines
 from bert_recipe.data.labelled.tables import parse_json_lines
 from bert_recipe.errors import UserError
 
-__all__ = ["Answer", "Question", "answer_spans", "read_questions"]
-
 logger = logging.getLogger(__name__)
 
 _KINDS: dict[type, str] = {str: "a string", list: "a list"}

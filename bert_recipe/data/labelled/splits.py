@@ -9,8 +9,6 @@ from typing import Literal
 from bert_recipe import files
 from bert_recipe.errors import UserError
 
-__all__ = ["Split", "Splits", "customary_names", "read_lines"]
-
 Split = Literal["train", "eval", "predict"]
 
 _STEMS: dict[Split, tuple[str, ...]] = {

@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 from bert_recipe.data.labelled.splits import read_lines
 from bert_recipe.errors import UserError, suggestion
 
-__all__ = ["Row", "TableFormat", "parse_json_lines", "read_table"]
-
 logger = logging.getLogger(__name__)
 
 _NO_SEPARATOR = "\x1f"  # For a table of one column, whose commas need no quotes.

@@ -10,8 +10,6 @@ from bert_recipe.data.labelled.splits import Split, customary_names
 from bert_recipe.data.labelled.tables import Row, TableFormat, read_table
 from bert_recipe.errors import UserError, suggestion
 
-__all__ = ["TASK_NAMES", "Layout", "Texts", "own_layout", "published_layout"]
-
 logger = logging.getLogger(__name__)
 
 _UNQUOTED = TableFormat(unquoted=True)

@@ -13,8 +13,6 @@ from bert_recipe.data.labelled.framing import Framer
 from bert_recipe.data.labelled.questions import Question
 from bert_recipe.errors import UserError
 
-__all__ = ["Passage", "Windower", "Windows"]
-
 
 class Passage(NamedTuple):
     text: str

@@ -9,8 +9,6 @@ from bert_recipe.errors import UserError
 from bert_recipe.model.export import folder, huggingface, saved_model, tf1
 from bert_recipe.model.trained import TrainedModel
 
-__all__ = ["export"]
-
 logger = logging.getLogger(__name__)
 
 # Each has `write(model, folder)`, and a `KEY_FILE` without which no program takes the folder for a model.
