@@ -11,7 +11,10 @@ import time
 from pydoc_data.topics import topics
 
 from bert_recipe.cli.flags import Flags
-from bert_recipe.data import corpus
+from bert_recipe.data.corpus.creation import create_records
+from bert_recipe.data.corpus.output import RecordFolder
+from bert_recipe.data.corpus.settings import Corpus, RecordSettings
+from bert_recipe.data.corpus.vocab_training import build_vocab
 from bert_recipe.distributed.world import World
 from bert_recipe.errors import UserError
 from bert_recipe.model.config import BertConfig
@@ -55,9 +58,7 @@ def prepare(flags: Flags, config: TrainingConfig, world: World) -> tuple[Trainin
     )
     if not flags.given("output_dir") and not config.dry_run:
         config = dataclasses.replace(config, output_dir=world.on_chief(_fresh_folder))
-    settings = corpus.RecordSettings(
-        flags.max_seq_length or 64, flags.max_predictions_per_seq or 10, dupe_factor=4
-    )
+    settings = RecordSettings(flags.max_seq_length or 64, flags.max_predictions_per_seq or 10, dupe_factor=4)
     # Each rank makes its own identical copy, because ranks on different hosts share no folder.
     with world.failing_together():
         records = _make_records(settings)
@@ -76,18 +77,18 @@ def _fresh_folder() -> str:
     return os.path.relpath(folder)
 
 
-def _make_records(settings: corpus.RecordSettings) -> str:
+def _make_records(settings: RecordSettings) -> str:
     scratch = tempfile.mkdtemp(prefix="bert-recipe-demo-")
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     text, records = os.path.join(scratch, "manual.jsonl"), os.path.join(scratch, "records")
     with open(text, "w") as file:
         file.writelines(json.dumps({"text": _prose(topic)}) + "\n" for topic in topics.values())
-    source = corpus.Corpus((text,))
+    source = Corpus((text,))
     # The tools' own reports would only name temporary files.
-    tools = logging.getLogger(corpus.__name__)
+    tools = logging.getLogger("bert_recipe.data.corpus")
     tools.setLevel(logging.ERROR)
-    vocabulary = corpus.build_vocab(source, os.path.join(scratch, "vocab.txt"), _MODEL.vocab_size)
-    corpus.create_records(source, vocabulary, settings, corpus.RecordFolder(records, 0.1), num_workers=1)
+    vocabulary = build_vocab(source, os.path.join(scratch, "vocab.txt"), _MODEL.vocab_size)
+    create_records(source, vocabulary, settings, RecordFolder(records, 0.1), num_workers=1)
     tools.setLevel(logging.NOTSET)
     return records
 

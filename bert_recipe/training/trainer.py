@@ -12,7 +12,7 @@ import tensorflow as tf
 from bert_recipe import files
 from bert_recipe.distributed.world import World, lost_contact
 from bert_recipe.errors import SharedError, UserError
-from bert_recipe.model.weights import CONFIG_NAME
+from bert_recipe.model.sources.base import CONFIG_NAME
 from bert_recipe.optim import TrainOp
 from bert_recipe.training import heap
 from bert_recipe.training.checkpoints import CheckpointFolder

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 from benchmarks.launching import log_entries
+from bert_recipe.training.history import read_history
 from tests.training import jobs, runs
 
 
@@ -105,3 +106,12 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(flags, tmp_path, caplog):
     ):
         assert fact in caplog.text
     assert not (tmp_path / "run").exists()
+
+
+def test_starting_weights_are_evaluated_before_the_first_update(flags, tmp_path):
+    flags = {**flags, "eval_files_dir": flags["input_files_dir"], "max_eval_steps": 1, "num_train_steps": 2}
+    runs.pretrain(tmp_path / "first", **flags)
+    runs.pretrain(tmp_path / "second", **flags, init_checkpoint=tmp_path / "first", eval_every_steps=1)
+    steps, losses = read_history(str(tmp_path / "second")).held_out("loss")
+    assert steps == [0, 1, 2]
+    assert losses[0] == pytest.approx(runs.results(tmp_path / "first")["loss"])

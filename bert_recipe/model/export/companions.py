@@ -6,8 +6,9 @@ from typing import Any
 
 from bert_recipe.model.config import BertConfig
 from bert_recipe.model.head_info import HEAD_NAME
+from bert_recipe.model.sources.base import CONFIG_NAME
 from bert_recipe.model.trained import TrainedModel
-from bert_recipe.model.weights import CONFIG_NAME, TOKENIZER_CONFIG_NAME
+from bert_recipe.model.weights import TOKENIZER_CONFIG_NAME
 
 
 def write_json(path: Path, content: Any) -> None:
