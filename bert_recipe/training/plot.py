@@ -50,7 +50,7 @@ def _draw_run(panels: dict[str, Axes], history: History, color: str) -> None:
     def line(title: str, curve: Curve, style: str = "-", **options: object) -> None:
         if curve[0]:
             marked = "o" if style == "-" and len(curve[0]) == 1 else style
-            panels[title].plot(*curve, marked, color=color, markersize=5, **options)  # type: ignore[arg-type]
+            panels[title].plot(*curve, marked, color=color, **{"markersize": 5, **options})  # type: ignore[arg-type]
 
     line("Loss", history.training("avg_loss_step", "total_loss", "loss"), alpha=0.6, label="training")
     line("Loss", history.held_out("loss", "eval_loss"), "o--", label="held-out")
@@ -59,7 +59,7 @@ def _draw_run(panels: dict[str, Axes], history: History, color: str) -> None:
     line("Learning rate", history.training("learning_rate"))
     line("Gradient norm", history.training("grad_norm"))
     line("Loss scale", history.training("loss_scaler"), drawstyle="steps-post")
-    line("Loss scale", history.skips(), "x", label="skipped batch", markeredgewidth=2)
+    line("Loss scale", history.skips(), "x", label="skipped batch", markersize=10, markeredgewidth=2)
     line("Sequences per second", history.training("throughput_train"))
 
 
