@@ -6,6 +6,7 @@ python -m tests.chaos --kills=50
 import argparse
 import collections
 import contextlib
+import os
 import random
 import subprocess
 import tempfile
@@ -108,5 +109,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
+    # Every restart would compile the same programs.
+    os.environ.setdefault("TF_XLA_FLAGS", f"--tf_xla_persistent_cache_directory={folder}")
     print(f"Working in {folder}", flush=True)
     print(f"Bit-identical after these kills: {dict(survive(options.kills, options.seed, folder))}")
