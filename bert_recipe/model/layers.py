@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from bert_recipe.model import ops
 from bert_recipe.model.config import BertConfig
+from bert_recipe.model.products import cpu_matmul
 
 __all__ = ["ModelOptions"]
 
@@ -54,7 +55,8 @@ class Layer(tf.Module):
         return tf.cast(tf.convert_to_tensor(values), self.options.compute_dtype)
 
     def matmul(self, a: tf.Tensor, b: tf.Tensor | tf.Variable, transpose_b: bool = False) -> tf.Tensor:
-        return ops.matmul(a, self.cast(b), transpose_b=transpose_b, on_cpu=not self.options.tensor_cores)
+        multiply = tf.matmul if self.options.tensor_cores else cpu_matmul
+        return multiply(a, self.cast(b), transpose_b=transpose_b)
 
     def add_bias(self, values: tf.Tensor, bias: tf.Tensor | tf.Variable) -> tf.Tensor:
         # In float32, because the bias's gradient is a sum over all tokens.

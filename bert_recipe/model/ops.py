@@ -4,57 +4,13 @@ import math
 from collections.abc import Callable
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_optimization_barrier
+
+from bert_recipe.model import xla
 
 Gradient = Callable[[tf.Tensor], object]
 
-_WIDEST_TO_TRANSPOSE = 8192  # A second copy of the vocabulary's gradient would cost more than it saves.
 _GELU_LINEAR = math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
-
-
-def _is_compiled() -> bool:
-    return tf.__internal__.get_enclosing_xla_context() is not None
-
-
-def _as_written(*values: tf.Tensor) -> list[tf.Tensor]:
-    """Keeps XLA from merging what makes `values` with what uses them."""
-    return xla_optimization_barrier(list(values)) if _is_compiled() else list(values)
-
-
-def matmul(a: tf.Tensor, b: tf.Tensor, *, on_cpu: bool, transpose_b: bool = False) -> tf.Tensor:
-    """On a CPU, half-precision operands go through float32 units, and the product is rounded back.
-
-    That is what a tensor core computes, and the only fast way without one.
-    """
-    if not on_cpu:
-        return tf.matmul(a, b, transpose_b=transpose_b)
-
-    def product(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-        return tf.matmul(a, b, transpose_b=transpose_b)
-
-    @tf.custom_gradient
-    def product_for_xla(a: tf.Tensor, b: tf.Tensor) -> tuple[tf.Tensor, Gradient]:
-        def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            of_b = _column_products(upstream, a) if transpose_b else _column_products(a, upstream)
-            return tf.matmul(upstream, b, transpose_b=not transpose_b), of_b
-
-        return product(a, b), gradient
-
-    multiply = product_for_xla if _is_compiled() else product
-    return tf.cast(multiply(tf.cast(a, tf.float32), tf.cast(b, tf.float32)), a.dtype)
-
-
-def _column_products(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-    """The transpose of `a` times `b`.
-
-    XLA's fast CPU kernels take no transposed left operand, so the narrower one is transposed in memory.
-    """
-    if a.shape[-1] > _WIDEST_TO_TRANSPOSE:
-        return tf.matmul(a, b, transpose_a=True)
-    if a.shape[-1] > b.shape[-1]:
-        return tf.linalg.matrix_transpose(*_as_written(_column_products(b, a)))
-    return tf.matmul(*_as_written(tf.linalg.matrix_transpose(a)), b)
 
 
 @tf.custom_gradient
@@ -65,7 +21,7 @@ def _gelu(values: tf.Tensor) -> tuple[tf.Tensor, Gradient]:
         return 0.5 + 0.5 * tf.tanh(x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
 
     def gradient(upstream: tf.Tensor) -> tf.Tensor:
-        x, upstream = (tf.cast(tensor, tf.float32) for tensor in _as_written(values, upstream))
+        x, upstream = (tf.cast(tensor, tf.float32) for tensor in xla.barrier(values, upstream))
         open_share, slope = gate(x), _GELU_LINEAR + 3 * _GELU_CUBIC * x * x
         return tf.cast(upstream * open_share * (1 + 2 * (1 - open_share) * x * slope), values.dtype)
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 from bert_recipe.data.packing import Packer
 from bert_recipe.model import ops
 from bert_recipe.model.layers import named_variables
+from bert_recipe.model.products import cpu_matmul
 from modeling import BertConfig, BertForPretraining, ModelOptions, dropout_key
 from optimization import LAMBOptimizer
 from tests import synthetic
@@ -74,11 +75,12 @@ def plain_gelu(x):
         (partial(ops.activate, name="gelu"), plain_gelu, [(50, 7)]),
         (partial(ops.normalize, epsilon=0.1), plain_normalize, [(50, 7)]),
         *(
-            (partial(ops.matmul, on_cpu=True, transpose_b=flip), partial(tf.matmul, transpose_b=flip), shapes)
+            (partial(cpu_matmul, transpose_b=flip), partial(tf.matmul, transpose_b=flip), shapes)
             for flip, shapes in (
                 (False, [(6, 3), (3, 5)]),
                 (False, [(2, 2, 6, 5), (2, 2, 5, 3)]),
                 (True, [(6, 3), (5, 3)]),
+                (True, [(6, 3), (9000, 3)]),  # As wide as a vocabulary.
                 (True, [(2, 2, 6, 5), (2, 2, 3, 5)]),
             )
         ),
