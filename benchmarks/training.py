@@ -1,21 +1,24 @@
 """Times `run_pretraining.py` and its peers in turn, on the same records, and judges the targets.
 
-    python -m benchmarks.training --records=FOLDER [--parts=A,B,C,fp16,ranks,wire,recompute,records]
+    python -m benchmarks.training [--records=FOLDER] [--parts=A,B,C,fp16,ranks,wire,recompute,records]
 
-FOLDER holds `train_128` and `short_512`. Run it with nothing else running.
+FOLDER holds `train_128` and `short_512`. Without it, records like them are made from Python's manual.
+Run it with nothing else running.
 """
 
 import argparse
 import dataclasses
+import operator
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from benchmarks.launching import log_entries
 from benchmarks.timing import Timing, matrix_product_peak
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Workload, stand_in_records
 
 # Model, records, batch size and updates.
 WORKLOADS = {
@@ -48,24 +51,38 @@ class Figure:
         return f"{self.name:<58}{self.value:>9.3f}{verdict}"
 
 
-def take_turns(workload: Workload, rounds: int) -> dict[str, Timing]:
-    """Each contender's medians. Those that a target names run again in turn, as a machine's speed drifts."""
+def time_contenders(workload: Workload, rounds: int) -> dict[str, Timing]:
+    """Only those that a target names run more than once."""
     contenders: dict[str, Callable[[], Timing]] = {
-        "ours": lambda: workload.lengthened().ours("ours"),
+        "ours": partial(workload.lengthened().ours, "ours"),
         "original": workload.original,
-        "tuned, eager": lambda: workload.pytorch("eager"),
-        "tuned, compiled": lambda: workload.pytorch("compiled"),
-        "stock": lambda: workload.pytorch("stock"),
+        "tuned, eager": partial(workload.pytorch, "eager"),
+        "tuned, compiled": partial(workload.pytorch, "compiled"),
+        "stock": partial(workload.pytorch, "stock"),
     }
-    runs = {contender: [measure()] for contender, measure in contenders.items()}
-    tuned = max("tuned, eager", "tuned, compiled", key=lambda mode: runs[mode][0].sequences_per_second)
-    for contender in ("ours", "original", tuned) * (rounds - 1):
-        runs[contender].append(contenders[contender]())
-    return {contender: Timing.median(timings) for contender, timings in runs.items()}
+    first = {name: measure() for name, measure in contenders.items()}
+    tuned = max("tuned, eager", "tuned, compiled", key=lambda mode: first[mode].sequences_per_second)
+    repeated = "ours", "original", tuned
+    later = in_turn([contenders[name] for name in repeated], rounds - 1)
+    return first | {
+        name: Timing.median([first[name], *runs]) for name, runs in zip(repeated, later, strict=True)
+    }
 
 
-def against_peers(name: str, workload: Workload, peak: float, rounds: int) -> Iterator[Figure]:
-    flops, timings = workload.useful_flops(), take_turns(workload, rounds)
+def in_turn(measures: Sequence[Callable[[], Timing]], rounds: int) -> list[list[Timing]]:
+    """Each one's timings. They alternate, because a machine's speed drifts."""
+    timings = [measure() for _ in range(rounds) for measure in measures]
+    return [timings[number :: len(measures)] for number in range(len(measures))]
+
+
+def over(one: Callable[[], Timing], other: Callable[[], Timing], rounds: int) -> Timing:
+    """Each median of `one` over that of `other`."""
+    medians = (dataclasses.astuple(Timing.median(runs)) for runs in in_turn([one, other], rounds))
+    return Timing(*map(operator.truediv, *medians))
+
+
+def against_peers(name: str, peak: float, workload: Workload, rounds: int) -> Iterator[Figure]:
+    flops, timings = workload.useful_flops(), time_contenders(workload, rounds)
     print(f"{name:<18}{'sequences/s':>12}{'peak GB':>9}{'first update s':>16}{'share of peak':>15}")
     for contender, timing in timings.items():
         print(
@@ -89,23 +106,21 @@ def against_peers(name: str, workload: Workload, peak: float, rounds: int) -> It
         yield Figure("C: peak GB", timings["ours"].peak_gigabytes, most=4.5)
 
 
-def fp16(workload: Workload) -> Iterator[Figure]:
-    workload = workload.lengthened()
-    half, full = workload.ours("fp16", "--use_fp16", "--init_loss_scale=1024"), workload.ours("float32")
-    yield Figure(
-        "A: fp16 speed over float32", half.sequences_per_second / full.sequences_per_second, least=0.85
+def fp16(workload: Workload, rounds: int) -> Iterator[Figure]:
+    run = workload.lengthened().ours
+    ratio = over(
+        partial(run, "fp16", "--use_fp16", "--init_loss_scale=1024"), partial(run, "float32"), rounds
     )
+    yield Figure("A: fp16 speed over float32", ratio.sequences_per_second, least=0.85)
 
 
-def ranks(workload: Workload) -> Iterator[Figure]:
-    workload = dataclasses.replace(workload, updates=4)
-    two, one = (
-        workload.ours(f"{count}", ranks=count, accumulation=8).sequences_per_second for count in (2, 1)
-    )
-    yield Figure("A, accumulation 8: speed of 2 ranks over 1", two / one, least=0.9)
+def ranks(workload: Workload, rounds: int) -> Iterator[Figure]:
+    run = partial(dataclasses.replace(workload, updates=8).ours, accumulation=8)
+    ratio = over(partial(run, "two", ranks=2), partial(run, "one"), rounds)
+    yield Figure("A, accumulation 8: speed of 2 ranks over 1", ratio.sequences_per_second, least=0.9)
 
 
-def wire(workload: Workload) -> Iterator[Figure]:
+def wire(workload: Workload, _rounds: int) -> Iterator[Figure]:
     counter, sent = Path("/sys/class/net/lo/statistics/tx_bytes"), []
     for dtype in ("float16", "float32"):
         before = int(counter.read_text())
@@ -117,10 +132,11 @@ def wire(workload: Workload) -> Iterator[Figure]:
     yield Figure("A: bytes on the loopback interface, float16 over float32", sent[0] / sent[1], most=0.51)
 
 
-def recompute(workload: Workload) -> Iterator[Figure]:
-    workload = dataclasses.replace(workload, batch_size=16, updates=3)
-    kept = workload.ours("kept", "--nopack_sequences")
-    recomputed = workload.ours("recomputed", "--nopack_sequences", "--recompute_activations")
+def recompute(workload: Workload, rounds: int) -> Iterator[Figure]:
+    run = partial(
+        dataclasses.replace(workload, batch_size=16, updates=3).ours, "padded", "--nopack_sequences"
+    )
+    kept, recomputed = map(Timing.median, in_turn([run, partial(run, "--recompute_activations")], rounds))
     yield Figure("B, padded, batch 16: peak GB", kept.peak_gigabytes)
     yield Figure(
         "  with --recompute_activations", recomputed.peak_gigabytes, most=round(kept.peak_gigabytes, 2)
@@ -130,35 +146,38 @@ def recompute(workload: Workload) -> Iterator[Figure]:
     )
 
 
-def records(workload: Workload) -> Iterator[Figure]:
+def records(workload: Workload, rounds: int) -> Iterator[Figure]:
     workload = workload.lengthened()
     tenfold = workload.scratch / "tenfold"
     tenfold.mkdir()
     for copy in range(10):
         for path in workload.records.iterdir():
             shutil.copyfile(path, tenfold / f"{copy}-{path.name}")
-    many, few = dataclasses.replace(workload, records=tenfold).ours("many"), workload.ours("few")
-    yield Figure(
-        "A, ten times the records: speed", many.sequences_per_second / few.sequences_per_second, least=0.9
-    )
-    yield Figure("A, ten times the records: peak memory", many.peak_gigabytes / few.peak_gigabytes, most=1.1)
+    many = dataclasses.replace(workload, records=tenfold)
+    ratio = over(partial(many.ours, "many"), partial(workload.ours, "few"), rounds)
+    yield Figure("A, ten times the records: speed", ratio.sequences_per_second, least=0.9)
+    yield Figure("A, ten times the records: peak memory", ratio.peak_gigabytes, most=1.1)
 
 
-FURTHER_PARTS = {part.__name__: part for part in (fp16, ranks, wire, recompute, records)}
+FURTHER_PARTS: dict[str, Callable[[Workload, int], Iterator[Figure]]] = {
+    part.__name__: part for part in (fp16, ranks, wire, recompute, records)
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--records", type=Path, required=True)
+    parser.add_argument("--records", type=Path)
     parser.add_argument("--parts", default=",".join([*WORKLOADS, *FURTHER_PARTS]))
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each contender that a target names")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each side of a ratio")
     options = parser.parse_args()
     parts = options.parts.split(",")
     if unknown := set(parts) - {*WORKLOADS, *FURTHER_PARTS}:
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
 
+    if not options.records:
+        print("These are stand-in records. The targets are set for Wikipedia's, which --records names.")
     peak = matrix_product_peak()
     print(f"Matrix-product peak: {peak / 1e9:,.0f} GFLOP/s", flush=True)
     figures = []
@@ -166,12 +185,13 @@ def main() -> None:
         model, folder, batch_size, updates = WORKLOADS.get(
             part, WORKLOADS["B" if part == "recompute" else "A"]
         )
+        measure = FURTHER_PARTS.get(part) or partial(against_peers, part, peak)
         with tempfile.TemporaryDirectory(prefix="benchmark-") as scratch:
-            workload = Workload(model, options.records.resolve() / folder, batch_size, updates, Path(scratch))
-            for figure in (
-                against_peers(part, workload, peak, options.rounds)
-                if part in WORKLOADS
-                else FURTHER_PARTS[part](workload)
+            source = (
+                options.records.resolve() / folder if options.records else stand_in_records(folder, scratch)
+            )
+            for figure in measure(
+                Workload(model, source, batch_size, updates, Path(scratch)), options.rounds
             ):
                 print(figure, flush=True)
                 figures.append(figure)

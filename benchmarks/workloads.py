@@ -9,6 +9,8 @@ import numpy as np
 from benchmarks import peer_environments
 from benchmarks.launching import REPO, pretraining_command
 from benchmarks.timing import Timing, time_updates
+from bert_recipe.data.corpus.sample import make_sample_records
+from bert_recipe.data.corpus.settings import RecordSettings
 from bert_recipe.data.examples import parse_example
 from bert_recipe.data.order import ShuffledOrder
 from bert_recipe.data.records import RecordSet, find_record_files
@@ -16,6 +18,12 @@ from bert_recipe.model.config import BertConfig
 
 _SEED = 12345
 _TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
+_STAND_INS = {"train_128": RecordSettings(128, 20), "short_512": RecordSettings(512, 80, short_seq_prob=0.35)}
+
+
+def stand_in_records(name: str, scratch: str) -> Path:
+    """Records of the same length as those called `name`, and with about as much padding."""
+    return Path(make_sample_records(scratch, _STAND_INS[name]), "train")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,23 +45,55 @@ def read_bytes(path: str | os.PathLike[str]) -> bytes:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def read_text(path: str | os.PathLike[str], encoding: str = "utf-8") -> str:
-    """A whole text file, without its byte-order mark and with every line ending as "\\n"."""
-    raw = read_bytes(path)
-    encoding = detect_encoding(raw, encoding)
+def exists(path: str) -> bool:
+    if not is_remote(path):
+        return os.path.exists(path)
+    import tensorflow as tf
+
+    try:
+        return tf.io.gfile.exists(path)
+    except tf.errors.OpError as error:
+        raise UserError(f"Cannot read {path}: {error.message}") from None
+
+
+def decode(raw: bytes, encoding: str, path: object, advice: str = "Save the file as UTF-8.") -> str:
+    """The text of the file `path`, with every line ending as "\\n"."""
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: not valid {encoding}. Save the file as UTF-8.") from None
+        raise UserError(f"{path}, line {line}: not valid {encoding.removesuffix('-sig')}. {advice}") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def read_text(path: str | os.PathLike[str]) -> str:
+    """A whole Unicode file, without its byte-order mark."""
+    raw = read_bytes(path)
+    return decode(raw, detect_encoding(raw), path)
+
+
 def read_json(path: str | os.PathLike[str]) -> Any:
+    return parse_json(read_text(path), path)
+
+
+def parse_json(text: str, path: object) -> Any:
     try:
-        return json.loads(read_text(path))
+        return json.loads(text)
     except json.JSONDecodeError as error:
         raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+
+
+def parse_json_line(line: str, place: str) -> dict[str, Any]:
+    try:
+        record, fault = json.loads(line, strict=False), "not a JSON object"
+    except (ValueError, RecursionError) as error:
+        record, fault = None, f"not valid JSON ({getattr(error, 'msg', error)})"
+    if not isinstance(record, dict):
+        raise UserError(
+            f"{place}: {fault}. JSON Lines has one whole object on each line. Mend the line, or convert a "
+            "JSON array with jq -c '.[]'."
+        )
+    return record
 
 
 def sync(path: str | os.PathLike[str]) -> None:
@@ -72,20 +105,27 @@ def sync(path: str | os.PathLike[str]) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
-    """Replaces the local file `path` in one step, and durably. Makes its folder if need be."""
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Gives a file to write, which then replaces the local `path` in one step, and durably."""
     target = Path(path)
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        yield partial
         sync(partial)
         partial.replace(target)
         sync(target.parent)
     except OSError as error:
+        raise UserError(f"Cannot write {target}: {error.strerror}.") from None
+    finally:
         with contextlib.suppress(OSError):
             partial.unlink()
-        raise UserError(f"Cannot write {target}: {error.strerror}.") from None
+
+
+def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def cache_dir() -> Path:

@@ -7,19 +7,17 @@ because rank 0 holds the word embeddings, which are also the output layer.
 """
 
 import argparse
+import sys
 from collections.abc import Iterator
 
 import numpy as np
 import tensorflow as tf
 
-from bert_recipe import distributed
-from bert_recipe.cli import console
+from bert_recipe import UserError, distributed
 from bert_recipe.data.batch import Batch
 from bert_recipe.data.dataset import Example
 from bert_recipe.data.packing import Packer
 from bert_recipe.distributed.world import World
-from bert_recipe.errors import UserError
-from bert_recipe.model import ops
 from bert_recipe.model.config import BertConfig
 from bert_recipe.model.dropout import dropout_key
 from bert_recipe.model.encoder import Embeddings, EncoderLayer, Pooler
@@ -74,7 +72,8 @@ class Stage(tf.Module):
 
 
 def mean_loss(logits: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(ops.cross_entropy(logits, labels) * weights) / tf.reduce_sum(weights)
+    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, tf.cast(logits, tf.float32))
+    return tf.reduce_sum(losses * weights) / tf.reduce_sum(weights)
 
 
 def batches(vocab_size: int) -> Iterator[Batch]:
@@ -138,7 +137,7 @@ def main() -> None:
             tf.config.experimental.set_memory_growth(gpu, True)
         train(config, world, flags.num_train_steps, flags.use_fp16)
     except UserError as error:
-        console.fail(str(error))
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

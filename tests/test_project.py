@@ -22,10 +22,11 @@ PUBLIC = {
     "bert_recipe.data.packing": "Packer",
     "bert_recipe.data.tokenization": "BasicTokenizer FullTokenizer",
     "bert_recipe.distributed": "init recv send",
+    "bert_recipe.distributed.world": "World",
     "bert_recipe.model.config": "BertConfig",
     "bert_recipe.model.dropout": "dropout_key",
-    "bert_recipe.model.encoder": "BertModel BertOutput",
-    "bert_recipe.model.heads": "BertForPretraining",
+    "bert_recipe.model.encoder": "BertModel BertOutput Embeddings EncoderLayer Pooler",
+    "bert_recipe.model.heads": "BertForPretraining LinearHead MaskedLanguageHead",
     "bert_recipe.model.layers": "ModelOptions",
     "bert_recipe.model.weights": "load_weights",
     "bert_recipe.optim": "AdamWeightDecayOptimizer DynamicLossScale LAMBOptimizer Schedule StepResult "
@@ -60,6 +61,13 @@ def test_the_public_names():
             module = importlib.import_module(name)
             found[name] = " ".join(public for public in module.__all__ if hasattr(module, public))
     assert found == PUBLIC
+
+
+def test_the_examples_use_public_names_alone():
+    for path in REPO.glob("examples/*.py"):
+        for *module, name in imports(path):
+            if module[:1] == ["bert_recipe"] and ".".join([*module, name]) not in PUBLIC:
+                assert name in PUBLIC.get(".".join(module), "").split(), f"{path} imports {name}"
 
 
 def test_the_flag_reference_is_current():

@@ -10,7 +10,7 @@ EXAMPLE = "bert-recipe build-vocab --input_file=corpus --output_file=vocab.txt -
 def define(flags: Flags) -> None:
     corpus_flags.define(flags)
     flags.group("Vocabulary")
-    flags.string("output_file", None, "Where to write it, a piece a line.", required=True)
+    flags.path("output_file", "Where to write it, a piece a line.", required=True)
     flags.integer("vocab_size", 30522, "The most pieces to make, special tokens included.", minimum=1)
     flags.integer("min_frequency", 2, "How often a piece of several characters must occur.", minimum=1)
 

@@ -6,9 +6,8 @@ from bert_recipe.data.corpus.settings import DOCUMENT_ENDS, LAYOUTS, Corpus
 
 def define(flags: Flags, name: str = "input_file") -> None:
     flags.group("Text")
-    flags.comma_list(
+    flags.paths(
         name,
-        None,
         "Files, folders or patterns, separated by commas. They may be compressed with gzip, bz2 or xz.",
         required=True,
     )
@@ -19,7 +18,7 @@ def define(flags: Flags, name: str = "input_file") -> None:
     flags.string(
         "text_key", Corpus.text_key, "The key in JSON Lines, or the column in Parquet, that holds the text."
     )
-    flags.string("encoding", Corpus.encoding, "The encoding of files that are not Unicode, such as cp1252.")
+    flags.text_encoding()
     flags.string(
         "language", Corpus.language, "The language code whose rules split paragraphs into sentences."
     )

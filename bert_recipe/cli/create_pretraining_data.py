@@ -18,18 +18,15 @@ bert-recipe create-pretraining-data --input_file=corpus --output_dir=records \\
 
 def define(flags: Flags) -> None:
     corpus_flags.define(flags)
-    flags.string(
+    flags.path(
         "vocab_file",
-        None,
         "A vocab.txt, a model's folder, or a model's name on the Hugging Face Hub.",
         required=True,
     )
 
     flags.group("Output")
-    flags.string("output_dir", None, "Gets train/, eval/, the vocabulary and a manifest.")
-    flags.comma_list(
-        "output_file", None, "In place of --output_dir: record files to fill, separated by commas."
-    )
+    flags.path("output_dir", "Gets train/, eval/, the vocabulary and a manifest.")
+    flags.paths("output_file", "In place of --output_dir: record files to fill, separated by commas.")
     flags.real(
         "eval_fraction",
         None,

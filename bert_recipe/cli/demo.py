@@ -2,19 +2,15 @@
 
 import atexit
 import dataclasses
-import json
 import logging
 import os
 import shutil
 import tempfile
 import time
-from pydoc_data.topics import topics
 
 from bert_recipe.cli.flags import Flags
-from bert_recipe.data.corpus.creation import create_records
-from bert_recipe.data.corpus.output import RecordFolder
-from bert_recipe.data.corpus.settings import Corpus, RecordSettings
-from bert_recipe.data.corpus.vocab_training import build_vocab
+from bert_recipe.data.corpus import sample
+from bert_recipe.data.corpus.settings import RecordSettings
 from bert_recipe.distributed.world import World
 from bert_recipe.errors import UserError
 from bert_recipe.model.config import BertConfig
@@ -24,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 _RESULTS = "results"
 _MODEL = BertConfig(
-    vocab_size=1024,
+    vocab_size=sample.VOCAB_SIZE,
     hidden_size=64,
     num_hidden_layers=2,
     num_attention_heads=2,
@@ -61,7 +57,9 @@ def prepare(flags: Flags, config: TrainingConfig, world: World) -> tuple[Trainin
     settings = RecordSettings(flags.max_seq_length or 64, flags.max_predictions_per_seq or 10, dupe_factor=4)
     # Each rank makes its own identical copy, because ranks on different hosts share no folder.
     with world.failing_together():
-        records = _make_records(settings)
+        scratch = tempfile.mkdtemp(prefix="bert-recipe-demo-")
+        atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+        records = sample.make_sample_records(scratch, settings)
     return config, _MODEL, records
 
 
@@ -75,25 +73,3 @@ def _fresh_folder() -> str:
         ) from None
     os.chmod(folder, 0o755)
     return os.path.relpath(folder)
-
-
-def _make_records(settings: RecordSettings) -> str:
-    scratch = tempfile.mkdtemp(prefix="bert-recipe-demo-")
-    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-    text, records = os.path.join(scratch, "manual.jsonl"), os.path.join(scratch, "records")
-    with open(text, "w") as file:
-        file.writelines(json.dumps({"text": _prose(topic)}) + "\n" for topic in topics.values())
-    source = Corpus((text,))
-    # The tools' own reports would only name temporary files.
-    tools = logging.getLogger("bert_recipe.data.corpus")
-    tools.setLevel(logging.ERROR)
-    vocabulary = build_vocab(source, os.path.join(scratch, "vocab.txt"), _MODEL.vocab_size)
-    create_records(source, vocabulary, settings, RecordFolder(records, 0.1), num_workers=1)
-    tools.setLevel(logging.NOTSET)
-    return records
-
-
-def _prose(topic: str) -> str:
-    """A topic's paragraphs, one a line, without its tables, rules and most of its code."""
-    paragraphs = (" ".join(paragraph.split()) for paragraph in topic.split("\n\n"))
-    return "\n".join(text for text in paragraphs if sum(map(str.isalpha, text)) > 0.7 * len(text) > 30)

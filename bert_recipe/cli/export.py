@@ -10,7 +10,7 @@ def define(flags: Flags) -> None:
     model_flags.define(flags)
     flags.group("Output")
     flags.choice("format", "huggingface", ("huggingface", "tf1", "saved_model"), "What to write.")
-    flags.string("output_dir", None, "Where to write. An earlier export there is replaced.", required=True)
+    flags.path("output_dir", "Where to write. An earlier export there is replaced.", required=True)
 
 
 def run(flags: Flags) -> None:

@@ -16,20 +16,12 @@ def _parse_layers(text: str) -> tuple[int, ...]:
         raise ValueError("expected whole numbers with commas between them, such as -1,-2") from None
 
 
-def _parse_encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except LookupError:
-        raise ValueError("expected an encoding, such as utf-8 or cp1252") from None
-    return name
-
-
 def define(flags: Flags) -> None:
     model_flags.define(flags, "init_checkpoint", alias="checkpoint")
     flags.group("Text and features")
-    flags.string("input_file", None, "A sentence a line, or two joined by ' ||| '.", required=True)
-    flags.custom("encoding", "utf-8", "Of an input that is not Unicode, such as cp1252.", _parse_encoding)
-    flags.string("output_file", None, "Gets one JSON object for each line of the input.", required=True)
+    flags.path("input_file", "A sentence a line, or two joined by ' ||| '.", required=True)
+    flags.text_encoding()
+    flags.path("output_file", "Gets one JSON object for each line of the input.", required=True)
     flags.custom(
         "layers",
         None,

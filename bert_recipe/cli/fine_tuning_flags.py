@@ -15,16 +15,16 @@ if TYPE_CHECKING:
 
 def define_files(flags: Flags) -> None:
     """For a task that has a file for each of training, evaluation and prediction."""
-    flags.string("data_dir", None, "The folder with the training, held-out and test files.")
-    flags.string("train_file", None, "The file to train on, in place of the one in --data_dir.")
-    flags.string("eval_file", None, "The file to evaluate on, in place of the one in --data_dir.")
-    flags.string("predict_file", None, "The file to predict for, in place of the one in --data_dir.")
-    flags.string("encoding", "utf-8", "The encoding of files that are not Unicode, such as cp1252.")
+    flags.path("data_dir", "The folder with the training, held-out and test files.")
+    flags.path("train_file", "The file to train on, in place of the one in --data_dir.")
+    flags.path("eval_file", "The file to evaluate on, in place of the one in --data_dir.")
+    flags.path("predict_file", "The file to predict for, in place of the one in --data_dir.")
+    flags.text_encoding()
 
 
 def define(flags: Flags, *, max_seq_length: int = 128, epochs: float = 3, **training_defaults: Any) -> None:
     flags.group("Text")
-    flags.string("vocab_file", None, "The vocabulary. Default: the one that comes with --init_checkpoint.")
+    flags.path("vocab_file", "The vocabulary. Default: the one that comes with --init_checkpoint.")
     flags.boolean(
         "do_lower_case",
         None,

@@ -46,10 +46,8 @@ class Flags:
         """Starts, or goes back to, the section of the help that later flags belong to."""
         self._group = self.groups.setdefault(title, [])
 
-    def string(self, name: str, default: str | None, help: str, *, required: bool = False) -> None:
+    def string(self, name: str, default: str | None, help: str) -> None:
         self._add(absl_flags.DEFINE_string, name, default, help)
-        if required:
-            self._required.append(name)
 
     def boolean(self, name: str, default: bool | None, help: str) -> None:
         self._add(absl_flags.DEFINE_boolean, name, default, help)
@@ -88,17 +86,35 @@ class Flags:
 
         self.custom(name, default, f"{help} One of: {', '.join(choices)}.", convert)
 
-    def comma_list(self, name: str, default: str | None, help: str, *, required: bool = False) -> None:
+    def comma_list(self, name: str, default: str | None, help: str) -> None:
         """A tuple of strings, written with commas between them."""
-        self.custom(name, default, help, lambda text: tuple(filter(None, map(str.strip, text.split(",")))))
-        if required:
-            self._required.append(name)
+        self.custom(name, default, help, _split)
 
-    def custom(self, name: str, default: Any, help: str, convert: Callable[[str], Any]) -> None:
+    def path(self, name: str, help: str, *, required: bool = False) -> None:
+        """A shell leaves the ~ of --name=~/folder alone, and a flagfile has no shell."""
+        self.custom(name, None, help, os.path.expanduser, required=required)
+
+    def paths(self, name: str, help: str, *, required: bool = False) -> None:
+        """A `comma_list` of `path`s. One that exists may have commas of its own."""
+
+        def convert(text: str) -> tuple[str, ...]:
+            whole = os.path.expanduser(text)
+            return (whole,) if os.path.exists(whole) else tuple(map(os.path.expanduser, _split(text)))
+
+        self.custom(name, None, help, convert, required=required)
+
+    def text_encoding(self) -> None:
+        self.custom("encoding", "utf-8", "For files that are not Unicode, such as cp1252.", _check_encoding)
+
+    def custom(
+        self, name: str, default: Any, help: str, convert: Callable[[str], Any], *, required: bool = False
+    ) -> None:
         """A flag whose text goes through `convert`, which raises ValueError for a bad value."""
         flag = absl_flags.Flag(_FunctionParser(convert), absl_flags.ArgumentSerializer(), name, default, help)
         self._values[name] = flag
         self._group.append(flag)
+        if required:
+            self._required.append(name)
 
     def alias(self, name: str, original: str) -> None:
         absl_flags.DEFINE_alias(name, original, flag_values=self._values)
@@ -164,6 +180,18 @@ class Flags:
     def _add(self, define: Callable[..., Any], name: str, default: Any, help: str, **options: Any) -> None:
         define(name, default, help, flag_values=self._values, **options)
         self._group.append(self._values[name])
+
+
+def _split(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, text.split(","))))
+
+
+def _check_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError("expected an encoding, such as cp1252, gb18030 or shift_jis") from None
+    return name
 
 
 def _expand_flagfiles(argv: Sequence[str], parents: tuple[str, ...] = ()) -> list[str]:

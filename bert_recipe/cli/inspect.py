@@ -14,10 +14,8 @@ EXAMPLE = "bert-recipe inspect records --num_examples=5"
 def define(flags: Flags) -> None:
     flags.allow_arguments()
     flags.group("Records")
-    flags.comma_list(
-        "input_file", None, "Files, folders or patterns. They may also be given as plain arguments."
-    )
-    flags.string("vocab_file", None, "Shows examples as text. Default: the vocabulary beside the manifest.")
+    flags.paths("input_file", "Files, folders or patterns. They may also be given as plain arguments.")
+    flags.path("vocab_file", "Shows examples as text. Default: the vocabulary beside the manifest.")
     flags.integer("num_examples", 3, "How many records to show.", minimum=0)
 
 

@@ -10,15 +10,14 @@ if TYPE_CHECKING:
 
 def define(flags: Flags, name: str = "checkpoint", alias: str = "init_checkpoint") -> None:
     flags.group("Model")
-    flags.string(
+    flags.path(
         name,
-        None,
         "A checkpoint, a run's folder, a Hugging Face folder or a model's name on the Hub.",
         required=True,
     )
     flags.alias(alias, name)
-    flags.string("bert_config_file", None, "The model's config. Default: the one that comes with it.")
-    flags.string("vocab_file", None, "The vocabulary. Default: the one that comes with the model.")
+    flags.path("bert_config_file", "The model's config. Default: the one that comes with it.")
+    flags.path("vocab_file", "The vocabulary. Default: the one that comes with the model.")
     flags.boolean(
         "do_lower_case", None, "Lower the text. Default: as the model's tokenizer or its vocabulary shows."
     )

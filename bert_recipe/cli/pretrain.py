@@ -20,17 +20,15 @@ horovodrun -np 8 python run_pretraining.py --use_fp16 --bert_config_file=configs
 
 def define(flags: Flags) -> None:
     flags.group("Data")
-    flags.comma_list("input_files_dir", None, "Folders of training records, separated by commas.")
-    flags.comma_list("input_file", None, "Training records as files or patterns, separated by commas.")
-    flags.comma_list("eval_files_dir", None, "Folders, files or patterns of held-out records.")
+    flags.paths("input_files_dir", "Folders of training records, separated by commas.")
+    flags.paths("input_file", "Training records as files or patterns, separated by commas.")
+    flags.paths("eval_files_dir", "Folders, files or patterns of held-out records.")
     flags.integer(
         "max_eval_steps", 100, "Evaluate this many x --eval_batch_size examples. 0 takes all.", minimum=0
     )
     flags.integer("max_seq_length", None, "Read from the records, and checked if given.", minimum=1)
     flags.integer("max_predictions_per_seq", None, "Read from the records, and checked if given.", minimum=1)
-    flags.string(
-        "vocab_file", None, "The vocabulary, for records without a manifest. It is kept with the run."
-    )
+    flags.path("vocab_file", "The vocabulary, for records without a manifest. It is kept with the run.")
     flags.boolean("dynamic_masking", False, "Mask each example afresh in each epoch.")
     flags.real(
         "masked_lm_prob",

@@ -24,7 +24,7 @@ _FORMATS = ("png", "svg", "pdf")
 def define(flags: Flags) -> None:
     flags.allow_arguments()
     flags.group("Output")
-    flags.string("output_file", None, "A .png, .svg or .pdf. Default: report.png in the first run's folder.")
+    flags.path("output_file", "A .png, .svg or .pdf. Default: report.png in the first run's folder.")
 
 
 def run(flags: Flags) -> None:

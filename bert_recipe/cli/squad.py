@@ -18,8 +18,8 @@ python run_squad.py --init_checkpoint=google-bert/bert-base-uncased --learning_r
 
 def define(flags: Flags) -> None:
     flags.group("Data")
-    flags.string("train_file", None, "The questions to train on: SQuAD's JSON, or JSON Lines.")
-    flags.string("predict_file", None, "The questions to answer. They are scored if the file has answers.")
+    flags.path("train_file", "The questions to train on: SQuAD's JSON, or JSON Lines.")
+    flags.path("predict_file", "The questions to answer. They are scored if the file has answers.")
     flags.integer("doc_stride", 128, "Pieces between the starts of a passage's windows.", minimum=1)
     flags.integer("max_query_length", 64, "A question is cut to this many pieces.", minimum=1)
     flags.group("Answers")

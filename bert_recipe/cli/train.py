@@ -49,10 +49,8 @@ def define(flags: Flags) -> None:
     flags.allow_arguments()
     corpus_flags.define(flags, "text")
     flags.group("Run")
-    flags.string("output_dir", None, "Gets records/, run/ with the checkpoints, and model/.", required=True)
-    flags.string(
-        "init_checkpoint", None, "A model to go on from, with its vocabulary. Default: start afresh."
-    )
+    flags.path("output_dir", "Gets records/, run/ with the checkpoints, and model/.", required=True)
+    flags.path("init_checkpoint", "A model to go on from, with its vocabulary. Default: start afresh.")
     flags.integer(
         "num_ranks",
         1,
@@ -80,7 +78,12 @@ def run(flags: Flags) -> None:
     load_command("pretrain")[1].parse(flags.arguments)  # A mistyped flag should not wait for the records.
     folder = Path(flags.output_dir)
     choices = _Choices(folder / "train.json", flags)
-    manifest = read_manifest(folder / "records") or _make_records(flags, folder, choices)
+    if manifest := read_manifest(folder / "records"):
+        logger.info(
+            "Keeping the records in %s. For changed text, choose another --output_dir.", manifest.folder
+        )
+    else:
+        manifest = _make_records(flags, folder, choices)
 
     run_folder = folder / "run"
     steps = _pretrain(flags, folder, manifest, choices)

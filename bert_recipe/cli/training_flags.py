@@ -1,24 +1,23 @@
 """The flags that every training command shares, and the `TrainingConfig` that they make."""
 
 import dataclasses
+import re
 from typing import Any
 
 from bert_recipe.cli import optimizer_flags
 from bert_recipe.cli.flags import Flags
+from bert_recipe.data.packing import MAX_SHAPES
 from bert_recipe.distributed import launcher
 from bert_recipe.errors import UserError
 from bert_recipe.training.config import TrainingConfig
 
 
 def _parse_span(text: str) -> tuple[int, int]:
-    first, _, last = text.partition(",")
-    if not (
-        first.strip().isdigit()
-        and (last or first).strip().isdigit()
-        and 1 <= int(first) <= int(last or first)
-    ):
+    found = re.fullmatch(r"\s*(\d+)\s*(?:,\s*(\d+)\s*)?", text)
+    first, last = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
+    if not 1 <= first <= last:
         raise ValueError("expected a step, or the first and the last, such as 10,15")
-    return int(first), int(last or first)
+    return first, last
 
 
 def define(
@@ -26,16 +25,13 @@ def define(
 ) -> None:
     """A command adds the flags for the length of its run to the group "Batch and schedule"."""
     flags.group("Run")
-    flags.string(
-        "bert_config_file", None, "The model's config. Default: the one that comes with --init_checkpoint."
-    )
-    flags.string(
+    flags.path("bert_config_file", "The model's config. Default: the one that comes with --init_checkpoint.")
+    flags.path(
         "init_checkpoint",
-        None,
         "Weights to start from: a checkpoint, a run's folder, "
         "a Hugging Face folder or a model's name on the Hub.",
     )
-    flags.string("output_dir", None, "Where checkpoints and logs go. A checkpoint in it is resumed.")
+    flags.path("output_dir", "Where checkpoints and logs go. A checkpoint in it is resumed.")
     flags.boolean("do_train", None, "Train. Default: on, unless something else is asked for.")
     flags.boolean("do_eval", None, "Evaluate at the end. Default: on if there is data for it.")
     flags.boolean("dry_run", False, "Check the flags, the data and the checkpoint, print the plan, and stop.")
@@ -63,7 +59,10 @@ def define(
     flags.boolean("use_xla", True, "Compile the step with XLA.")
     flags.boolean("pack_sequences", True, "Lay examples end to end, so that padding costs nothing.")
     flags.integer(
-        "max_batch_shapes", 4, "The most shapes of packed batch. Each costs a compilation.", minimum=1
+        "max_batch_shapes",
+        MAX_SHAPES,
+        "The most shapes of packed batch. Each costs a compilation.",
+        minimum=1,
     )
     flags.boolean(
         "recompute_activations", False, "Save memory by running each layer again in the backward pass."
@@ -89,7 +88,7 @@ def define(
     flags.integer("display_loss_steps", 1, "Updates between log entries.", minimum=1)
     flags.boolean("report_loss", True, "Show progress. The log is written either way.")
     flags.boolean("verbose_logging", False, "Show TensorFlow's messages, and those of every rank.")
-    flags.string("dllog_path", None, "The DLLogger file. Default: bert_dllog.json in --output_dir.")
+    flags.path("dllog_path", "The DLLogger file. Default: bert_dllog.json in --output_dir.")
     flags.custom(
         "profile_steps", None, "Write a TensorBoard profile of these updates, such as 10,15.", _parse_span
     )
@@ -112,9 +111,8 @@ def to_config(flags: Flags, *, can_evaluate: bool, wants_other_work: bool = Fals
     has_horovod = flags.horovod if flags.horovod is not None else launcher.placement() is not None
     if flags.allreduce_dtype and not has_horovod:
         raise UserError(
-            f"--allreduce_dtype={flags.allreduce_dtype} needs Horovod. It may be float16, "
-            "float32 or float64 under "
-            "horovodrun or with --horovod; otherwise drop it."
+            f"--allreduce_dtype={flags.allreduce_dtype} needs Horovod. It may be float16, float32 or "
+            "float64 under horovodrun or with --horovod; otherwise drop it."
         )
     do_train = not (flags.do_eval or wants_other_work) if flags.do_train is None else flags.do_train
     do_eval = can_evaluate if flags.do_eval is None else flags.do_eval

@@ -9,18 +9,16 @@ import numpy as np
 
 from bert_recipe import files
 from bert_recipe.data import tfrecord
-from bert_recipe.data.corpus.progress import show_progress
 from bert_recipe.data.examples import parse_example
 from bert_recipe.data.manifest import find_manifest
+from bert_recipe.data.pretraining import FEATURES, PREDICTION_FEATURES, TOKEN_FEATURES
+from bert_recipe.data.progress import show_progress
 from bert_recipe.data.records import find_record_files
 from bert_recipe.data.vocabulary import Vocabulary, load_vocab
 from bert_recipe.errors import UserError
 
 Features = dict[str, np.ndarray]
 
-_PER_TOKEN = ("input_ids", "input_mask", "segment_ids")
-_PER_TARGET = ("masked_lm_positions", "masked_lm_ids", "masked_lm_weights")
-_FEATURES = (*_PER_TOKEN, *_PER_TARGET, "next_sentence_labels")
 _WIDTH = 100
 
 
@@ -63,12 +61,7 @@ def describe_records(
     for manifest in {found.path: found for found in map(find_manifest, counts) if found}.values():
         manifest.check(counts)
         pieces = f"{manifest.vocab_size:,} {'uncased' if manifest.do_lower_case else 'cased'} pieces"
-        rows.append(
-            (
-                "Manifest",
-                f"{manifest.path}: {pieces}, dupe factor {manifest.dupe_factor}",
-            )
-        )
+        rows.append(("Manifest", f"{manifest.path}: {pieces}, dupe factor {manifest.dupe_factor}"))
         vocabulary = vocabulary or load_vocab(manifest.vocab_file)
     if vocabulary and largest_id >= len(vocabulary):
         raise UserError(
@@ -107,9 +100,9 @@ def _read(paths: list[str]) -> Iterator[tuple[str, Features]]:
 
 def _parse(payload: bytes) -> Features:
     features = parse_example(payload)
-    if missing := [name for name in _FEATURES if not len(features.get(name, ()))]:
+    if missing := [name for name in FEATURES if not len(features.get(name, ()))]:
         raise ValueError(f"it has no {', '.join(missing)}")
-    for names in (_PER_TOKEN, _PER_TARGET):
+    for names in (TOKEN_FEATURES, PREDICTION_FEATURES):
         if len({len(features[name]) for name in names}) > 1:
             raise ValueError(f"{', '.join(names)} differ in length")
     return features
@@ -119,7 +112,7 @@ def _decode(features: Features, vocabulary: Vocabulary | None) -> str:
     def spell(token_id: int) -> str:
         return vocabulary.pieces[token_id] if vocabulary and token_id >= 0 else str(token_id)
 
-    positions, labels, weights = (features[name].tolist() for name in _PER_TARGET)
+    positions, labels, weights = (features[name].tolist() for name in PREDICTION_FEATURES)
     answers = {
         position: label for position, label, weight in zip(positions, labels, weights, strict=True) if weight
     }

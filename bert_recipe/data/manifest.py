@@ -11,12 +11,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from bert_recipe import files
-from bert_recipe.errors import UserError
+from bert_recipe.data.vocabulary import VOCAB_NAME
+from bert_recipe.errors import UserError, refuse_later_format
 
 logger = logging.getLogger(__name__)
 
 MANIFEST_NAME = "manifest.json"
-VOCAB_NAME = "vocab.txt"
 SPLIT_NAMES = ("train", "eval")
 FORMAT_VERSION = 1
 _FORMAT = "bert-recipe records"  # Tells our manifest.json from another program's.
@@ -107,17 +107,13 @@ def find_manifest(record_file_or_folder: str | os.PathLike[str]) -> Manifest | N
 def read_manifest(folder: str | os.PathLike[str]) -> Manifest | None:
     """The manifest that lies in `folder` itself."""
     path = os.path.join(folder, MANIFEST_NAME)
-    if not _exists(path):
+    if not files.exists(path):
         return None
     content = files.read_json(path)
     if not isinstance(content, dict) or content.pop("format", None) != _FORMAT:
         return None
-    version = content.pop("format_version", None)
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {version}, and this bert-recipe reads up to {FORMAT_VERSION}. "
-            "Upgrade bert-recipe, or create the records again."
-        )
+    if isinstance(version := content.pop("format_version", None), int):
+        refuse_later_format(path, version, FORMAT_VERSION)
     try:
         splits = {name: _build(SplitSummary, split) for name, split in content["splits"].items()}
         return _build(Manifest, content | {"folder": os.fspath(folder), "splits": splits})
@@ -136,13 +132,3 @@ def _build(cls: Any, content: Mapping[str, Any]) -> Any:
 
 def _canonical(folder: str) -> str:
     return folder.rstrip("/") if files.is_remote(folder) else os.path.realpath(folder)
-
-
-def _exists(path: str) -> bool:
-    if not files.is_remote(path):
-        return os.path.isfile(path)
-    try:
-        files.read_bytes(path)
-    except UserError:
-        return False
-    return True

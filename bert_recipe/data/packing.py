@@ -17,7 +17,7 @@ __all__ = ["Packer"]
 
 _TENSOR_CORE_MULTIPLE = 8
 _MAX_EXAMPLES_PER_ROW = 8
-_MAX_SHAPES = 4
+MAX_SHAPES = 4
 # A further shape must save this share of the work to be worth its compilation.
 _MIN_SAVING = 0.005
 
@@ -53,7 +53,7 @@ class Packer:
         tokens, positions = _round_up(batch_size * max_length), _round_up(batch_size * max_positions)
         return cls(max_length, max_positions, (Shape(tokens, batch_size, positions, batch_size),))
 
-    def fitted(self, samples: Sequence[Sequence[Example]], max_shapes: int = _MAX_SHAPES) -> "Packer":
+    def fitted(self, samples: Sequence[Sequence[Example]], max_shapes: int = MAX_SHAPES) -> "Packer":
         """A packer that shares rows, with the shapes that waste least on lists like `samples`."""
         limit = self.shapes[-1]._replace(examples=self.shapes[-1].rows * _MAX_EXAMPLES_PER_ROW)
         roomy = dataclasses.replace(self, shapes=(limit,), examples_per_row=_MAX_EXAMPLES_PER_ROW)

@@ -12,9 +12,10 @@ from bert_recipe.data.masking import Masker
 from bert_recipe.data.records import RecordSet
 from bert_recipe.errors import UserError
 
-_TOKEN_FEATURES = ("input_ids", "input_mask", "segment_ids")
-_PREDICTION_FEATURES = ("masked_lm_positions", "masked_lm_ids", "masked_lm_weights")
+TOKEN_FEATURES = ("input_ids", "input_mask", "segment_ids")
+PREDICTION_FEATURES = ("masked_lm_positions", "masked_lm_ids", "masked_lm_weights")
 _LABEL = "next_sentence_labels"
+FEATURES = (*TOKEN_FEATURES, *PREDICTION_FEATURES, _LABEL)
 
 
 class Limits(NamedTuple):
@@ -85,7 +86,7 @@ class PretrainingRecords:
             features = parse_example(payload)
         except ValueError as error:
             raise self._fault(index, f"{error}. Give pre-training records") from None
-        for name in (*_TOKEN_FEATURES, *_PREDICTION_FEATURES, _LABEL):
+        for name in FEATURES:
             dtype = np.dtype(np.float32 if name == "masked_lm_weights" else np.int64)
             if name not in features or features[name].dtype != dtype:
                 raise self._fault(index, f"it has no {dtype} feature {name}. Give pre-training records")
@@ -93,8 +94,8 @@ class PretrainingRecords:
 
     def _check_sizes(self, index: int, features: Mapping[str, np.ndarray]) -> None:
         for names, size in (
-            (_TOKEN_FEATURES, self.max_length),
-            (_PREDICTION_FEATURES, self.max_positions),
+            (TOKEN_FEATURES, self.max_length),
+            (PREDICTION_FEATURES, self.max_positions),
             ((_LABEL,), 1),
         ):
             for name in names:
@@ -102,33 +103,21 @@ class PretrainingRecords:
                     raise self._fault(
                         index,
                         f"it has {len(features[name])} {name}, but {self._records.describe(0)} sets the "
-                        f"size at {size}. "
-                        "Keep records of different lengths apart",
+                        f"size at {size}. Keep records of different lengths apart",
                     )
 
     def _check_ranges(self, index: int, example: Example) -> None:
-        limits, remedy = self._limits, "Use the config that matches the records"
-        for name, values, bound, source, advice in (
-            ("input_ids", example.token_ids, limits.vocab_size, "the model's vocab_size", remedy),
-            ("masked_lm_ids", example.position_labels, limits.vocab_size, "the model's vocab_size", remedy),
-            (
-                "segment_ids",
-                example.segment_ids,
-                limits.type_vocab_size,
-                "the model's type_vocab_size",
-                remedy,
-            ),
-            (
-                "masked_lm_positions",
-                example.positions,
-                len(example.token_ids),
-                "its length",
-                "Create it again",
-            ),
-            (_LABEL, np.array([example.label]), 2, "the number of labels", "Create it again"),
+        words, segments = self._limits.vocab_size, self._limits.type_vocab_size
+        for name, values, bound, source in (
+            ("input_ids", example.token_ids, words, "the model's vocab_size"),
+            ("masked_lm_ids", example.position_labels, words, "the model's vocab_size"),
+            ("segment_ids", example.segment_ids, segments, "the model's type_vocab_size"),
+            ("masked_lm_positions", example.positions, len(example.token_ids), "its length"),
+            (_LABEL, np.array([example.label]), 2, "the number of labels"),
         ):
             # Seen as unsigned, a negative value is too large as well.
             if len(outside := values[values.view(np.uint64) >= bound]):
+                advice = "Use the config that matches the records" if "model" in source else "Create it again"
                 raise self._fault(index, f"its {name} hold {outside[0]}, but {source} is {bound}. {advice}")
 
     def _remask(self, example: Example, masker: Masker, index: int, epoch: int) -> Example:

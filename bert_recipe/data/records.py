@@ -50,7 +50,6 @@ def _expand(source: str) -> list[str]:
         except tf.errors.OpError as error:
             raise UserError(f"Cannot list {source}: {error.message}") from None
         return [path for path in matches if not gfile.isdir(path)]
-    source = os.path.expanduser(source)
     paths = []
     for match in [source] if os.path.exists(source) else glob.glob(source):
         paths += glob.glob(os.path.join(glob.escape(match), "*")) if os.path.isdir(match) else [match]

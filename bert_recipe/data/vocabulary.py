@@ -1,6 +1,7 @@
 """A WordPiece vocabulary, from a file, a model's folder or the Hugging Face Hub."""
 
 import dataclasses
+import json
 import logging
 import os
 from pathlib import Path
@@ -12,7 +13,9 @@ logger = logging.getLogger(__name__)
 
 SPECIAL_TOKENS = PAD, UNK, CLS, SEP, MASK = "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"
 CONTINUATION = "##"
-_FILE_NAMES = ("vocab.txt", "tokenizer.json")
+VOCAB_NAME = "vocab.txt"
+TOKENIZER_CONFIG_NAME = "tokenizer_config.json"
+_FILE_NAMES = (VOCAB_NAME, "tokenizer.json")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +51,27 @@ class Vocabulary:
             fault = "is uncased, but the text is not lowered, so words with capitals become [UNK]"
         logger.warning("%s %s. Set --do_lower_case=%s.", self.source, fault, not do_lower_case)
 
+    def check_fits(self, vocab_size: int) -> None:
+        """A model may have more rows than there are pieces, as padding."""
+        if len(self) > vocab_size:
+            raise UserError(
+                f"{self.source} has {len(self):,} pieces, but the model's vocab_size is {vocab_size:,}. "
+                "Use the model's own vocabulary, or raise vocab_size for a fresh model."
+            )
+
+    def as_text(self) -> str:
+        return "".join(f"{piece}\n" for piece in self.pieces)
+
     def save(self, path: str | os.PathLike[str]) -> None:
-        files.write_atomically(path, "".join(f"{piece}\n" for piece in self.pieces))
+        files.write_atomically(path, self.as_text())
+
+
+def tokenizer_files(vocabulary: Vocabulary, do_lower_case: bool | None) -> dict[str, str]:
+    """The contents, by name, of what a model's folder needs to tokenize text."""
+    contents = {VOCAB_NAME: vocabulary.as_text()}
+    if do_lower_case is not None:
+        contents[TOKENIZER_CONFIG_NAME] = json.dumps({"do_lower_case": do_lower_case}) + "\n"
+    return contents
 
 
 def load_vocab(source: str | os.PathLike[str]) -> Vocabulary:

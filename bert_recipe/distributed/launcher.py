@@ -27,3 +27,8 @@ def placement() -> Placement | None:
             # A lone Slurm task is a shell or a script, not a request for Horovod.
             return None if launcher == "srun" and found.size == 1 else found
     return None
+
+
+def available_cores() -> int:
+    """Those that the launcher or the scheduler has left to this process."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -16,6 +16,8 @@ import numpy as np
 from bert_recipe.distributed import launcher, watchdog
 from bert_recipe.errors import SharedError, UserError
 
+__all__ = ["World"]
+
 Tensor = Any
 
 

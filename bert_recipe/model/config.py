@@ -74,13 +74,10 @@ class BertConfig:
         for key in json_object.keys() - values.keys():
             if not key.startswith("pooler_") and (nearest := suggestion(key, absent)):
                 logger.warning("The model config's key %s is ignored.%s", key, nearest)
-        activation = values.get("hidden_act")
+        activation, is_hugging_face = values.get("hidden_act"), "model_type" in json_object
         if activation in ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"):
             values["hidden_act"] = "gelu"
-        elif "model_type" in json_object and activation in (
-            "gelu",
-            None,
-        ):  # Only Hugging Face writes this key.
+        elif is_hugging_face and activation in ("gelu", None):
             values["hidden_act"] = "gelu_erf"
         return cls(**values)
 

@@ -15,7 +15,7 @@ from bert_recipe.model.config import BertConfig
 from bert_recipe.model.dropout import dropout
 from bert_recipe.model.layers import Dense, Layer, LayerNorm, ModelOptions
 
-__all__ = ["BertModel", "BertOutput"]
+__all__ = ["BertModel", "BertOutput", "Embeddings", "EncoderLayer", "Pooler"]
 
 # Far enough below any score for a probability of exactly 0, and finite so that an empty row has no NaN.
 _HIDDEN_SCORE = -1e9

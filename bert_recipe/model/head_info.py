@@ -5,7 +5,7 @@ import json
 import os
 
 from bert_recipe import files
-from bert_recipe.errors import UserError
+from bert_recipe.errors import UserError, refuse_later_format
 
 HEAD_NAME = "head.json"
 FORMAT_VERSION = 1
@@ -55,11 +55,7 @@ class HeadInfo:
         content = files.read_json(path)
         if not isinstance(content, dict) or type(version := content.get("format_version")) is not int:
             raise UserError(f"{path} must be a JSON object with a format_version, a kind and labels.")
-        if version > FORMAT_VERSION:
-            raise UserError(
-                f"{path} has format version {version}, and this bert-recipe reads up to {FORMAT_VERSION}. "
-                "Upgrade bert-recipe."
-            )
+        refuse_later_format(path, version, FORMAT_VERSION)
         try:
             return cls(content.get("kind", ""), content.get("labels", ()))
         except UserError as error:

@@ -8,7 +8,7 @@ from bert_recipe.model.config import BertConfig
 from bert_recipe.model.encoder import BertModel
 from bert_recipe.model.layers import Dense, Layer, LayerNorm, ModelOptions
 
-__all__ = ["BertForPretraining"]
+__all__ = ["BertForPretraining", "LinearHead", "MaskedLanguageHead"]
 
 _TENSOR_CORE_VOCAB_MULTIPLE = 64
 _IMPOSSIBLE_LOGIT = -3e4  # Within float16's range.

@@ -16,12 +16,12 @@ class BertForFineTuning(tf.Module):
         super().__init__()
         self.bert = BertModel(config, options)
         self.head = LinearHead(config, self.bert.options, head.scope, head.classes)
-        self._reads_pooled = head.kind in ("classification", "regression")
+        self._reads_each_token = head.reads_each_token
         # The original has no dropout under its SQuAD head.
         self._dropout_rate = 0.0 if head.kind == "question_answering" else config.hidden_dropout_prob
 
     def __call__(self, batch: Batch, dropout_key: tf.Tensor | None = None) -> tf.Tensor:
         """Float32 logits: `[E, classes]` from a head on whole sequences, else `[P, classes]`."""
         at_positions, pooled = self.bert.encode(batch, dropout_key)
-        states = pooled if self._reads_pooled else at_positions
+        states = at_positions if self._reads_each_token else pooled
         return self.head(dropout(states, self._dropout_rate, dropout_key, "head"))

@@ -125,11 +125,7 @@ def _tokenizer(
         return None
     vocabulary = load_vocab(vocab_file)
     vocabulary.require(CLS, SEP)
-    if len(vocabulary) > config.vocab_size:
-        raise UserError(
-            f"{vocab_file} has {len(vocabulary):,} pieces, but the model's vocab_size is "
-            f"{config.vocab_size:,}. Use the vocabulary that the model was trained with."
-        )
+    vocabulary.check_fits(config.vocab_size)
     if do_lower_case is None:
         do_lower_case = weights.find_lower_case(source)
     return FullTokenizer(vocabulary, not vocabulary.is_cased() if do_lower_case is None else do_lower_case)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from bert_recipe import files
-from bert_recipe.data.vocabulary import load_vocab
+from bert_recipe.data.vocabulary import TOKENIZER_CONFIG_NAME, VOCAB_NAME, load_vocab
 from bert_recipe.distributed import watchdog
 from bert_recipe.errors import UserError
 from bert_recipe.model.config import BertConfig
@@ -26,7 +26,6 @@ logger = logging.getLogger(__name__)
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-TOKENIZER_CONFIG_NAME = "tokenizer_config.json"
 _PADDING_MULTIPLES = (8, 16, 32, 64, 128)
 _PART = re.compile(r"bert/encoder/layer_\d+|(bert|cls)/\w+")
 _GELU_FORMS = {"gelu": 'the tanh form of GELU ("gelu")', "gelu_erf": 'the erf form of GELU ("gelu_erf")'}
@@ -110,7 +109,7 @@ def load_weights(source: str, shapes: Shapes) -> dict[str, np.ndarray]:
 
 
 def _vocab_file(source: Source) -> str | None:
-    return source.file("vocab.txt") or source.file("tokenizer.json")
+    return source.file(VOCAB_NAME) or source.file("tokenizer.json")
 
 
 def _json_object(path: str | None) -> dict[str, Any]:

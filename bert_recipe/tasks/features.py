@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import json
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TextIO
@@ -14,7 +13,9 @@ import numpy as np
 import tensorflow as tf
 
 from bert_recipe import files
-from bert_recipe.data.corpus.decoding import read_lines
+from bert_recipe.data.corpus.lines import read_lines
+from bert_recipe.data.decoding import HEAD_BYTES
+from bert_recipe.data.labelled.framing import truncate
 from bert_recipe.data.tokenization import FullTokenizer
 from bert_recipe.data.vocabulary import CLS, SEP
 from bert_recipe.errors import UserError
@@ -88,7 +89,7 @@ def _fit_to_model(model: TrainedModel, config: FeaturesConfig) -> tuple[Sequence
 def _read(config: FeaturesConfig) -> Iterator[tuple[int, str]]:
     """Blank lines count, so that line n of the output belongs to line n of the input."""
     try:
-        with open(os.path.expanduser(config.input_file), "rb", buffering=1 << 16) as file:
+        with open(config.input_file, "rb", buffering=HEAD_BYTES) as file:
             for number, text in read_lines(file, config.input_file, config.encoding):  # type: ignore[arg-type]
                 yield number - 1, text
     except OSError as error:
@@ -96,13 +97,12 @@ def _read(config: FeaturesConfig) -> Iterator[tuple[int, str]]:
 
 
 def _tokenize(tokenizer: FullTokenizer, number: int, text: str, max_length: int) -> _Line:
-    first, *others = map(tokenizer.tokenize, text.rsplit(_PAIR_SEPARATOR, 1))
-    second = others[0] if others else []
-    excess = len(first) + len(second) + (3 if second else 2) - max_length
-    for _ in range(excess):
-        (first if len(first) > len(second) else second).pop()
-    first, second = [CLS, *first, SEP], [*second, SEP] if second else []
-    return _Line(number, first + second, [0] * len(first) + [1] * len(second), excess > 0)
+    head, *tail = map(tokenizer.ids, text.rsplit(_PAIR_SEPARATOR, 1))
+    segments = [head, *filter(None, tail)]
+    room = max_length - 1 - len(segments)
+    first, *others = map(tokenizer.convert_ids_to_tokens, truncate(segments, room))
+    first, second = [CLS, *first, SEP], [*others[0], SEP] if any(others) else []
+    return _Line(number, first + second, [0] * len(first) + [1] * len(second), sum(map(len, segments)) > room)
 
 
 def _pad(tokenizer: FullTokenizer, batch: Sequence[_Line]) -> np.ndarray:
@@ -126,23 +126,17 @@ def _to_json(line: _Line, layers: Sequence[int], states: np.ndarray) -> str:
 @contextlib.contextmanager
 def _writing(config: FeaturesConfig) -> Iterator[TextIO]:
     """The output takes its name only once it is whole. A pipe or a device is written to directly."""
-    target = Path(config.output_file).expanduser()
+    target = Path(config.output_file)
     if files.is_remote(config.output_file):
         raise UserError(f"--output_file={config.output_file} is not local. Write it here, and copy it.")
-    is_stream = str(target).startswith(_STREAMS) or (target.exists() and not target.is_file())
-    if not is_stream and (target := target.resolve()) == Path(config.input_file).expanduser().resolve():
+    if str(target).startswith(_STREAMS) or (target.exists() and not target.is_file()):
+        try:
+            with open(target, "a") as output:
+                yield output
+        except OSError as error:
+            raise UserError(f"Cannot write {target}: {error.strerror}.") from None
+    elif target.resolve() == Path(config.input_file).resolve():
         raise UserError(f"--output_file={config.output_file} is the input. Choose another name.")
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial") if not is_stream else None
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with open(partial or target, "w" if partial else "a") as output:
+    else:
+        with files.replacing(target.resolve()) as partial, open(partial, "w") as output:
             yield output
-        if partial:
-            files.sync(partial)
-            partial.replace(target)
-    except OSError as error:
-        raise UserError(f"Cannot write --output_file={config.output_file}: {error.strerror}.") from None
-    finally:
-        if partial:
-            with contextlib.suppress(OSError):
-                partial.unlink()

@@ -1,7 +1,6 @@
 """What the fine-tuning tasks share: the model they start from, and the files that describe the result."""
 
 import dataclasses
-import json
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,16 +8,16 @@ from typing import Any
 from bert_recipe.data.labelled.framing import Framer
 from bert_recipe.data.labelled.splits import Split
 from bert_recipe.data.tokenization import FullTokenizer
-from bert_recipe.data.vocabulary import Vocabulary, load_vocab
+from bert_recipe.data.vocabulary import Vocabulary, load_vocab, tokenizer_files
 from bert_recipe.distributed.world import World
 from bert_recipe.errors import UserError
-from bert_recipe.model import bundle, weights
+from bert_recipe.model import weights
 from bert_recipe.model.config import BertConfig
 from bert_recipe.model.head_info import HEAD_NAME, HeadInfo
 from bert_recipe.model.layers import ModelOptions
 from bert_recipe.model.task_heads import BertForFineTuning
 from bert_recipe.training.config import TrainingConfig
-from bert_recipe.training.origin import find_model
+from bert_recipe.training.origin import find_model, find_source
 from bert_recipe.training.task import Task
 
 logger = logging.getLogger(__name__)
@@ -57,8 +56,7 @@ def find_start(
     model, inherited = find_model(config_file, config, world)
 
     def describe_source() -> tuple[str | None, dict[str, Any] | None, bool | None]:
-        source = config.output_dir if bundle.saved_steps(config.output_dir) else config.init_checkpoint
-        if not source:
+        if not (source := find_source(config)):
             return None, None, None
         head = weights.find_head(source)
         return source, dataclasses.asdict(head) if head else None, weights.find_lower_case(source)
@@ -78,11 +76,7 @@ def _choose_vocabulary(vocab_file: str | None, inherited: Vocabulary | None, mod
     vocabulary = load_vocab(vocab_file) if vocab_file else inherited
     if vocabulary is None:
         raise UserError("No vocabulary comes with the model. Pass --vocab_file.")
-    if len(vocabulary) > model.vocab_size:
-        raise UserError(
-            f"{vocabulary.source} has {len(vocabulary):,} pieces, but the model's vocab_size is "
-            f"{model.vocab_size:,}. Use the vocabulary that the model was trained with."
-        )
+    vocabulary.check_fits(model.vocab_size)
     if inherited and inherited.pieces != vocabulary.pieces:
         logger.warning("--vocab_file=%s differs from the model's own, %s.", vocab_file, inherited.source)
     return vocabulary
@@ -122,11 +116,8 @@ class FineTuning(Task):
 
     def run_files(self) -> Mapping[str, str]:
         tokenizer = self.start.tokenizer
-        return {
-            "vocab.txt": "".join(f"{piece}\n" for piece in tokenizer.vocabulary.pieces),
-            "tokenizer_config.json": json.dumps({"do_lower_case": tokenizer.do_lower_case}) + "\n",
-            HEAD_NAME: self.head.to_json_string(),
-        }
+        contents = tokenizer_files(tokenizer.vocabulary, tokenizer.do_lower_case)
+        return contents | {HEAD_NAME: self.head.to_json_string()}
 
     def settings(self) -> Mapping[str, Any]:
         return {"the head": _describe(self.head)}

@@ -1,7 +1,6 @@
 """Pre-training: predict the masked tokens, and whether the second segment follows the first."""
 
 import dataclasses
-import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from bert_recipe.data.manifest import Manifest, find_manifest
 from bert_recipe.data.masking import Masker
 from bert_recipe.data.pretraining import Limits, PretrainingRecords
 from bert_recipe.data.records import RecordSet
-from bert_recipe.data.vocabulary import Vocabulary, load_vocab
+from bert_recipe.data.vocabulary import Vocabulary, load_vocab, tokenizer_files
 from bert_recipe.distributed.world import World
 from bert_recipe.errors import UserError
 from bert_recipe.model import ops
@@ -96,14 +95,10 @@ class Pretraining(Task):
         return {"loss": metrics["masked_lm_loss"] + metrics["next_sentence_loss"], **metrics}
 
     def run_files(self) -> Mapping[str, str]:
-        contents = {}
+        manifest = self._manifests[0] if self._manifests else None
+        contents = {"data_manifest.json": files.read_text(manifest.path)} if manifest else {}
         if self._vocab:
-            contents["vocab.txt"] = "".join(f"{piece}\n" for piece in self._vocab.pieces)
-        if self._manifests:
-            contents["data_manifest.json"] = files.read_text(self._manifests[0].path)
-            contents["tokenizer_config.json"] = (
-                json.dumps({"do_lower_case": self._manifests[0].do_lower_case}) + "\n"
-            )
+            contents |= tokenizer_files(self._vocab, manifest.do_lower_case if manifest else None)
         return contents
 
     def settings(self) -> Mapping[str, Any]:
@@ -132,14 +127,10 @@ class Pretraining(Task):
             if vocab.pieces != vocabularies[0].pieces:
                 raise UserError(
                     f"The vocabularies {vocabularies[0].source} ({len(vocabularies[0]):,} pieces) and "
-                    f"{vocab.source} "
-                    f"({len(vocab):,} pieces) differ. Create all records with the model's vocabulary."
+                    f"{vocab.source} ({len(vocab):,} pieces) differ. "
+                    "Create all records with the model's vocabulary."
                 )
-            if len(vocab) > self.config.vocab_size:
-                raise UserError(
-                    f"{vocab.source} has {len(vocab):,} pieces, but the model's vocab_size is "
-                    f"{self.config.vocab_size:,}. Raise it in the config."
-                )
+            vocab.check_fits(self.config.vocab_size)
         return vocabularies[0] if vocabularies else None
 
     def _mask_dynamically(self, records: PretrainingRecords) -> None:

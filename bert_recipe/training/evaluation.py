@@ -39,8 +39,9 @@ class Predictor:
             sample = [data.read(index) for index in range(min(count, round_size))]
         if self._config.pack_sequences:
             packer = packer.fitted([sample], max_shapes=1)
-        # An empty piece tells the types and shapes of the outputs, even to a rank with no examples.
-        pieces = [tf.nest.map_structure(lambda column: column[:0], self._run(packer, sample[:1]))]
+        pieces = []
+        if not mine:  # An empty piece tells this rank the types and shapes of the outputs.
+            pieces.append(tf.nest.map_structure(lambda column: column[:0], self._run(packer, sample[:1])))
         for start in range(0, -(-count // world.size), round_size):
             error = None
             try:

@@ -10,14 +10,18 @@ from bert_recipe.model.config import BertConfig
 from bert_recipe.training.config import TrainingConfig
 
 
+def find_source(config: TrainingConfig) -> str | None:
+    """Where the weights come from. A checkpoint in the output folder takes precedence."""
+    return config.output_dir if bundle.saved_steps(config.output_dir) else config.init_checkpoint
+
+
 def find_model(
     config_file: str | None, config: TrainingConfig, world: World
 ) -> tuple[BertConfig, Vocabulary | None]:
     """The model's config, and the vocabulary that its weights go with if that is known."""
 
     def find() -> tuple[dict[str, Any], tuple[str, ...] | None, str | None]:
-        # As for the weights, a checkpoint in the output folder takes precedence.
-        source = config.output_dir if bundle.saved_steps(config.output_dir) else config.init_checkpoint
+        source = find_source(config)
         model = (
             BertConfig.from_json_file(config_file) if config_file else source and weights.find_config(source)
         )

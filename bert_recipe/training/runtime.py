@@ -4,9 +4,8 @@ import contextlib
 import gc
 import logging
 import os
-import sys
 
-from bert_recipe.distributed import watchdog, world
+from bert_recipe.distributed import launcher, watchdog, world
 from bert_recipe.training import heap, stopping
 from bert_recipe.training.config import TrainingConfig
 
@@ -37,20 +36,23 @@ def start(config: TrainingConfig) -> world.World:
         gpu = gpus[ranks.local_rank % len(gpus)]
         tf.config.set_visible_devices(gpu, "GPU")
         tf.config.experimental.set_memory_growth(gpu, True)  # NCCL allocates outside TensorFlow's pool.
-        if ranks.size > 1 and not ranks.hvd.nccl_built():
-            logger.warning(
-                "Horovod has no NCCL, so gradients cross the CPU. Run: bert-recipe install-horovod --gpu"
-            )
-        if ranks.local_size > len(gpus) and "CUDA_VISIBLE_DEVICES" not in os.environ:
-            logger.warning(
-                "%d ranks share this host's %d GPUs, which NCCL refuses. Start one rank for each GPU.",
-                ranks.local_size,
-                len(gpus),
-            )
-        if config.precision == "float32" and config.do_train:
-            logger.warning("This GPU trains in float32. --use_fp16 or --use_bf16 is usually much faster.")
+        _warn_of_slow_or_failing_setups(config, ranks, len(gpus))
     elif "TF_NUM_INTRAOP_THREADS" not in os.environ:
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        cores = launcher.available_cores()
         with contextlib.suppress(RuntimeError):  # A program that already uses TensorFlow keeps its threads.
             tf.config.threading.set_intra_op_parallelism_threads(max(1, cores // ranks.local_size))
     return ranks
+
+
+def _warn_of_slow_or_failing_setups(config: TrainingConfig, ranks: world.World, gpus: int) -> None:
+    if ranks.size > 1 and not ranks.hvd.nccl_built():
+        logger.warning(
+            "Horovod has no NCCL, so gradients cross the CPU. Run: bert-recipe install-horovod --gpu"
+        )
+    if ranks.local_size > gpus and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        logger.warning(
+            "%d ranks share this host's %d GPUs, which NCCL refuses. Start one rank for each GPU.",
+            *(ranks.local_size, gpus),
+        )
+    if config.precision == "float32" and config.do_train:
+        logger.warning("This GPU trains in float32. --use_fp16 or --use_bf16 is usually much faster.")

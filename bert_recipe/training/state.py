@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from bert_recipe.distributed import watchdog
 from bert_recipe.distributed.world import World
-from bert_recipe.errors import SharedError, UserError
+from bert_recipe.errors import SharedError, UserError, refuse_later_format
 from bert_recipe.model.bundle import Bundle
 from bert_recipe.model.layers import named_variables
 from bert_recipe.optim import TrainOp
@@ -50,11 +50,7 @@ class Stored:
         step = int(checkpoint[_STEP_KEY])
         if _VERSION_KEY not in checkpoint:
             return cls(checkpoint.prefix, step, None, None, False)
-        if (version := int(checkpoint[_VERSION_KEY])) > FORMAT_VERSION:
-            raise UserError(
-                f"{checkpoint.prefix} has format version {version}, and this bert-recipe reads up to "
-                f"{FORMAT_VERSION}. Upgrade bert-recipe."
-            )
+        refuse_later_format(checkpoint.prefix, int(checkpoint[_VERSION_KEY]), FORMAT_VERSION)
         position = [int(checkpoint[key]) for key in _POSITION_KEYS]
         run = json.loads(bytes(checkpoint[_RUN_KEY]))
         return cls(checkpoint.prefix, step, position, run, "loss_scale/scale" in checkpoint)
@@ -128,8 +124,8 @@ class State:
             rank, column = differing[0]
             raise SharedError(
                 f"Rank {rank} no longer has the same {list(self._variables)[column]} as rank 0, "
-                "which points to "
-                "faulty hardware or mixed software versions. Nothing was saved. Rerun to resume."
+                "which points to faulty hardware or mixed software versions. Nothing was saved. "
+                "Rerun to resume."
             )
 
 

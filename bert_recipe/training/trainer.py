@@ -39,9 +39,8 @@ def run_task(task: Task, config: TrainingConfig, world: World) -> None:
             _start(Run(task, config, world, folder))
     except tf.errors.ResourceExhaustedError:
         raise UserError(
-            f"Out of memory with --train_batch_size={config.train_batch_size}. "
-            "Lower it and raise the accumulation, "
-            "which gives the same updates, or pass --recompute_activations."
+            f"Out of memory with --train_batch_size={config.train_batch_size}. Lower it and raise the "
+            "accumulation, which gives the same updates, or pass --recompute_activations."
         ) from None
     except tf.errors.OpError as error:
         if not (cause := lost_contact(error.message)):
@@ -153,8 +152,7 @@ class _Trainer:
         floor = " at the loss scale's floor" if self._config.scales_loss else ""
         raise SharedError(
             f"The gradients were not finite for {self._skips_at_floor} batches in a row{floor}, "
-            f"at step {run.step}. "
-            f"{last} Try a lower --learning_rate or more warm-up."
+            f"at step {run.step}. {last} Try a lower --learning_rate or more warm-up."
         )
 
     def _evaluate(self) -> None:

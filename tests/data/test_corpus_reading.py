@@ -11,6 +11,7 @@ import textwrap
 import pyarrow.parquet
 import pytest
 
+from bert_recipe.cli.main import run_command
 from bert_recipe.data.corpus.documents import read_documents
 from bert_recipe.data.corpus.settings import MAX_DOCUMENT_CHARACTERS, Corpus
 from bert_recipe.data.corpus.sources import find_sources
@@ -166,7 +167,7 @@ def test_an_input_that_matches_nothing_or_an_unknown_encoding_is_named(tmp_path)
             read(source)
         assert str(source) in str(error.value)
     with pytest.raises(UserError, match="--encoding=klingon"):
-        read(tmp_path, encoding="klingon")
+        run_command("build-vocab", [f"--input_file={tmp_path}", "--output_file=v", "--encoding=klingon"])
 
 
 def test_real_wikipedia_is_read_whole(shared):

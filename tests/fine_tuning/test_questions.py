@@ -1,3 +1,4 @@
+import gzip
 import json
 import unicodedata
 
@@ -39,6 +40,15 @@ def test_both_layouts_give_the_same_questions(tmp_path):
     record = ENTRY | {"context": "Ask Ann.", "answers": {"text": ["Ann"], "answer_start": [4]}}
     path.write_text(json.dumps(record), "utf-16")
     assert read_questions(str(path)) == read(tmp_path, ENTRY) == [("q", "Who?", "Ask Ann.", (("Ann", 4),))]
+
+
+def test_a_compressed_file_gives_the_same_questions(tmp_path):
+    expected = read(tmp_path, ENTRY)
+    (tmp_path / "train.json.gz").write_bytes(gzip.compress((tmp_path / "train.json").read_bytes()))
+    record = json.dumps(ENTRY | {"context": "Ask Ann."})
+    (tmp_path / "train.jsonl.gz").write_bytes(gzip.compress(record.encode()))
+    for name in ("train.json.gz", "train.jsonl.gz"):
+        assert read_questions(str(tmp_path / name)) == expected
 
 
 def test_no_answer_differs_from_an_unknown_answer(tmp_path):

@@ -1,4 +1,5 @@
 import codecs
+import gzip
 import logging
 import unicodedata
 
@@ -15,6 +16,8 @@ CLEAN = 'text,label\n"Café, très bon",good\n"He said ""no""",bad\n'
 SAVED_AS = {
     "clean": CLEAN,
     "Excel's UTF-8": codecs.BOM_UTF8 + CLEAN.replace("\n", "\r\n").encode(),
+    "UTF-16 without its mark": CLEAN.encode("utf-16-le"),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "old Mac": CLEAN.replace("\n", "\r").rstrip(),
     "accents apart": unicodedata.normalize("NFD", CLEAN),
     "Excel's Unicode text": 'text\tlabel\r\n"Café, très bon"\tgood\r\n"He said ""no"""\tbad\r\n'.encode(
@@ -80,7 +83,7 @@ def test_a_single_column_keeps_its_commas(tmp_path):
         ("text,label\na,b\nc, d,e\n", "line 3: 3 cells where there should be 2"),
         ('text,label\na,b\n"c,d\ne,f\n', "line 3: a cell opens with a quotation mark"),
         (CLEAN.encode("cp1252"), "line 2: not valid utf-8.*--encoding"),
-        ("text,label\na,b\n".encode("utf-16-le"), "not UTF-8"),
+        (gzip.compress(CLEAN.encode())[:-9], "Get a whole copy"),
         ('{"text": "a", "label": 1}\n{"text": "b"', "line 2: not valid JSON"),
         ('{"text": "a", "label": [1, 2]}', "line 1: 'label' is .* one string or number"),
         ("id,text,label\n1,a,2\n2,b,3\nTotal,,5\n", "line 4: the row has no text"),

@@ -89,6 +89,22 @@ def test_a_flagfile_saved_on_windows(tmp_path):
     assert (flags.output_dir, flags.seed, flags.train_batch_size) == ("é b", 3, 5)
 
 
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_path_may_start_at_the_home_folder(command, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    _, flags = load_command(command)
+    names = [flag.name for group in flags.groups.values() for flag in group]
+    paths = [name for name in names if re.search("_(file|dir|path)$|^(init_)?checkpoint$|^text$", name)]
+    flags.parse([f"--{name}=~/a" for name in paths])
+    assert {getattr(flags, name) for name in paths} <= {"/home/me/a", ("/home/me/a",)}
+
+
+def test_a_comma_separates_paths_unless_it_is_part_of_one(tmp_path):
+    (tmp_path / "a, b").mkdir()
+    assert parsed(f"--input_files_dir={tmp_path}/a, b").input_files_dir == (f"{tmp_path}/a, b",)
+    assert parsed(f"--input_files_dir={tmp_path}/a, c").input_files_dir == (f"{tmp_path}/a", "c")
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

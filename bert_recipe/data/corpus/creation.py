@@ -26,14 +26,15 @@ from bert_recipe.data.corpus.documents import Document, read_documents
 from bert_recipe.data.corpus.encoder import DocumentEncoder, EncodedDocuments, token_dtype
 from bert_recipe.data.corpus.output import RecordFiles, RecordFolder, finished_name
 from bert_recipe.data.corpus.pairing import PairingTask, make_pairs, pairing_tasks
-from bert_recipe.data.corpus.progress import show_progress
 from bert_recipe.data.corpus.settings import Corpus, RecordSettings
 from bert_recipe.data.corpus.sources import Source, find_sources
 from bert_recipe.data.corpus.store import Split, TokenStore
-from bert_recipe.data.corpus.workers import Workers, available_cores
+from bert_recipe.data.corpus.workers import Workers
 from bert_recipe.data.manifest import SplitSummary
+from bert_recipe.data.progress import show_progress
 from bert_recipe.data.tokenization import FullTokenizer
 from bert_recipe.data.vocabulary import CLS, MASK, SEP, UNK, Vocabulary
+from bert_recipe.distributed.launcher import available_cores
 from bert_recipe.errors import UserError
 
 logger = logging.getLogger(__name__)

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from bert_recipe.data.corpus import formats
-from bert_recipe.data.corpus.decoding import Line, NotTextError, document_too_long, read_lines
 from bert_recipe.data.corpus.layouts import Layout, detect_layout
+from bert_recipe.data.corpus.lines import Line, document_too_long, read_lines
 from bert_recipe.data.corpus.settings import MAX_DOCUMENT_CHARACTERS, Corpus
 from bert_recipe.data.corpus.sources import Source
+from bert_recipe.data.decoding import HEAD_BYTES, NotTextError
 from bert_recipe.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ def read_documents(
     for source in sources:
         done = 0
         try:
-            with open(source.path, "rb", buffering=1 << 16) as file:
+            with open(source.path, "rb", buffering=HEAD_BYTES) as file:
                 assert isinstance(file, io.BufferedReader)
                 layout, parsed = _parse(file, source.path, corpus, len(sources) >= _MANY_FILES)
                 for count, document in enumerate(_collect(parsed, layout, source.path)):

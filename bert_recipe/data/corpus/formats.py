@@ -2,13 +2,13 @@
 
 import html
 import io
-import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from bert_recipe.data.corpus.decoding import Line
+from bert_recipe import files
 from bert_recipe.data.corpus.layouts import WIKI_START
+from bert_recipe.data.corpus.lines import Line
 from bert_recipe.data.tokenization import replace_surrogates
 from bert_recipe.errors import UserError
 
@@ -43,12 +43,7 @@ def parse_json_lines(lines: Iterable[Line], path: str, text_key: str) -> Parsed:
         if not line:
             continue
         place = f"{path}, line {number}"
-        try:
-            row = json.loads(line, strict=False)
-        except (ValueError, RecursionError) as error:
-            raise _not_json_lines(place, f"not valid JSON ({getattr(error, 'msg', error)})") from None
-        if not isinstance(row, dict):
-            raise _not_json_lines(place, "not a JSON object")
+        row = files.parse_json_line(line, place)
         if text_key not in row:
             raise _no_such_key(place, text_key, row)
         yield from _parse_field(row[text_key], number, place, text_key)
@@ -80,13 +75,6 @@ def _parse_field(value: Any, number: int, place: str, text_key: str) -> Parsed:
     for paragraph in _LINE_END.split(replace_surrogates(value)):
         yield number, paragraph.strip()
     yield None
-
-
-def _not_json_lines(place: str, fault: str) -> UserError:
-    return UserError(
-        f"{place}: {fault}. JSON Lines has one whole object on each line. Mend the line, or convert a "
-        "JSON array with jq -c '.[]'."
-    )
 
 
 def _no_such_key(place: str, text_key: str, keys: Iterable[str]) -> UserError:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from bert_recipe.data.corpus.sentences import split_sentences
 from bert_recipe.data.corpus.settings import Corpus
+from bert_recipe.data.decoding import JSON_LINES, extension
 
 WIKI_START = re.compile(r"<doc(\s[^\n]*)?>$")
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"[^"]*"\s*:')
-_JSON_NAME = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 _LINES_TO_JUDGE = 200
 _CHARACTERS_TO_JUDGE = 2000  # Of each line.
 _DESCRIPTIONS = {
@@ -52,7 +52,7 @@ def detect_layout(path: str, sample: Sequence[str], corpus: Corpus, may_be_one_d
 def _detect_markup(path: str, sample: Sequence[str]) -> str | None:
     if any(map(WIKI_START.match, sample[:_LINES_TO_JUDGE])):
         return "wikiextractor"
-    if _JSON_NAME.search(path) or _JSON_START.match("".join(sample[:3])):
+    if extension(path) in JSON_LINES or _JSON_START.match("".join(sample[:3])):
         return "jsonl"
     return None
 

@@ -12,15 +12,8 @@ from pathlib import Path
 from bert_recipe import files
 from bert_recipe.data import tfrecord
 from bert_recipe.data.corpus.settings import RecordSettings
-from bert_recipe.data.manifest import (
-    MANIFEST_NAME,
-    SPLIT_NAMES,
-    VOCAB_NAME,
-    Manifest,
-    SplitSummary,
-    read_manifest,
-)
-from bert_recipe.data.vocabulary import Vocabulary, load_vocab
+from bert_recipe.data.manifest import MANIFEST_NAME, SPLIT_NAMES, Manifest, SplitSummary, read_manifest
+from bert_recipe.data.vocabulary import VOCAB_NAME, Vocabulary, load_vocab
 from bert_recipe.errors import UserError
 
 _POSITIONS_PER_SHARD = 1 << 24  # About 100 MB.
@@ -150,7 +143,7 @@ def _local_path(path: str | os.PathLike[str]) -> Path:
         raise UserError(
             f"Cannot write {path}: records are written to a local disk. Copy them over afterwards."
         )
-    return Path(path).expanduser()
+    return Path(path)
 
 
 def _holds_records(path: Path) -> bool:

@@ -1,7 +1,6 @@
 """What to read, and what records to make of it."""
 
 import dataclasses
-import io
 
 from bert_recipe.errors import UserError
 
@@ -19,14 +18,6 @@ class Corpus:
     text_key: str = "text"
     encoding: str = "utf-8"
     language: str = "en"
-
-    def __post_init__(self) -> None:
-        try:
-            io.TextIOWrapper(io.BytesIO(), self.encoding)
-        except LookupError:
-            raise UserError(
-                f"--encoding={self.encoding} is not a text encoding. Try cp1252, gb18030 or shift_jis."
-            ) from None
 
     def __str__(self) -> str:
         return ", ".join(self.inputs)

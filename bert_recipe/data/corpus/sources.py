@@ -25,7 +25,7 @@ def find_sources(inputs: Iterable[str], exclude: Iterable[str | os.PathLike[str]
     """Lists each file once. Folders and patterns leave out `exclude`, so a rerun skips its own output."""
     excluded = {os.path.realpath(path) for path in exclude}
     found: dict[str, Source] = {}
-    for text in map(os.path.expanduser, inputs):
+    for text in inputs:
         if files.is_remote(text):
             raise UserError(f"Cannot read {text}: text is read from local files. Copy or mount it first.")
         is_named = os.path.exists(text) and not os.path.isdir(text)

@@ -10,10 +10,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from bert_recipe import files
 from bert_recipe.data.corpus.checks import no_text
 from bert_recipe.data.corpus.documents import read_documents
-from bert_recipe.data.corpus.progress import show_progress
 from bert_recipe.data.corpus.sentences import passages
 from bert_recipe.data.corpus.settings import Corpus
 from bert_recipe.data.corpus.sources import find_sources
+from bert_recipe.data.progress import show_progress
 from bert_recipe.data.tokenization import MAX_WORD_CHARACTERS, BasicTokenizer
 from bert_recipe.data.vocabulary import CONTINUATION, SPECIAL_TOKENS, UNK, Vocabulary
 from bert_recipe.errors import UserError
@@ -34,7 +34,7 @@ def build_vocab(
     min_frequency: int = 2,
 ) -> Vocabulary:
     """Trains at most `vocab_size` pieces, and writes them to `output_file` in one step."""
-    path = os.path.expanduser(output_file)
+    path = os.fspath(output_file)
     _check_replaceable(path)
     words = _count_words(corpus, BasicTokenizer(do_lower_case), exclude=path)
     if not words:

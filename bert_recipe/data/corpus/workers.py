@@ -22,10 +22,6 @@ _TASKS_IN_FLIGHT_PER_WORKER = 3
 _worker_state: Any = None
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class Workers(Generic[State]):
     """Runs `function(state, task)` for many tasks. Each process gets its own copy of `state`, once."""
 

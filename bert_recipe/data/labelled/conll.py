@@ -11,7 +11,7 @@ import numpy as np
 
 from bert_recipe.data.dataset import Example
 from bert_recipe.data.labelled.framing import Framer
-from bert_recipe.data.labelled.splits import read_lines
+from bert_recipe.data.labelled.lines import read_lines
 from bert_recipe.data.labelled.tables import Row
 from bert_recipe.data.vocabulary import UNK
 from bert_recipe.errors import UserError

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from bert_recipe import files
-from bert_recipe.data.labelled.splits import read_lines
+from bert_recipe.data.decoding import JSON_LINES, extension
+from bert_recipe.data.labelled.lines import read_lines
 from bert_recipe.data.labelled.tables import parse_json_lines
 from bert_recipe.errors import UserError
 
@@ -28,11 +29,12 @@ class Question(NamedTuple):
 
 
 def read_questions(path: str) -> list[Question]:
-    if path.lower().endswith((".jsonl", ".ndjson")):
-        records = parse_json_lines(path, read_lines(path, compose_accents=False))
+    lines = read_lines(path, compose_accents=False)
+    if extension(path) in JSON_LINES:
+        records = parse_json_lines(path, lines)
         entries = [(f"{path}, line {line}", record, record) for line, record in records]
     else:
-        entries = list(_nested_entries(path))
+        entries = list(_nested_entries(path, files.parse_json("\n".join(lines), path)))
     questions: dict[str, Question] = {}
     for place, paragraph, entry in entries:
         text, context = _field(place, entry, "question", str), _field(place, paragraph, "context", str)
@@ -78,9 +80,9 @@ def answer_spans(path: str, questions: list[Question]) -> list[tuple[int, int] |
     return spans
 
 
-def _nested_entries(path: str) -> Iterator[tuple[str, Any, Any]]:
+def _nested_entries(path: str, content: Any) -> Iterator[tuple[str, Any, Any]]:
     """A place for messages, the paragraph and the question. SQuAD's files have all on one line."""
-    for a, article in enumerate(_field(path, files.read_json(path), "data", list)):
+    for a, article in enumerate(_field(path, content, "data", list)):
         for p, paragraph in enumerate(_field(f"{path}, data[{a}]", article, "paragraphs", list)):
             place = f"{path}, data[{a}].paragraphs[{p}]"
             for q, entry in enumerate(_field(place, paragraph, "qas", list)):

@@ -8,7 +8,9 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from bert_recipe.data.labelled.splits import read_lines
+from bert_recipe import files
+from bert_recipe.data.decoding import JSON_LINES, extension
+from bert_recipe.data.labelled.lines import read_lines
 from bert_recipe.errors import UserError, suggestion
 
 logger = logging.getLogger(__name__)
@@ -54,7 +56,7 @@ def read_table(
     first = next(filter(str.strip, lines), None)
     if first is None:
         raise UserError(f"{path} is empty.")
-    if path.lower().endswith((".json", ".jsonl", ".ndjson")) or re.match(r'\s*\{\s*"', first):
+    if extension(path) in (".json", *JSON_LINES) or re.match(r'\s*\{\s*"', first):
         rows = [_json_row(path, line, record, columns) for line, record in parse_json_lines(path, lines)]
     else:
         rows = _delimited_rows(path, lines, columns, known or TableFormat())
@@ -65,18 +67,8 @@ def read_table(
 
 def parse_json_lines(path: str, lines: Sequence[str]) -> Iterator[tuple[int, dict[str, Any]]]:
     for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            record, fault = json.loads(line, strict=False), "not a JSON object"
-        except json.JSONDecodeError as error:
-            record, fault = None, f"not valid JSON ({error.msg})"
-        if not isinstance(record, dict):
-            raise UserError(
-                f"{path}, line {number}: {fault}. JSON Lines has one whole object on each line. Mend the "
-                "line, or convert a JSON array with jq -c '.[]'."
-            )
-        yield number, record
+        if line.strip():
+            yield number, files.parse_json_line(line, f"{path}, line {number}")
 
 
 def _key(name: str) -> str:

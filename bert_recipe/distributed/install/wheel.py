@@ -13,6 +13,7 @@ from bert_recipe.distributed.install import toolchain
 from bert_recipe.distributed.install.patches import apply_patches, patches_for
 from bert_recipe.distributed.install.pip import run_pip
 from bert_recipe.distributed.install.variant import RELEASE, Variant
+from bert_recipe.distributed.launcher import available_cores
 from bert_recipe.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -93,7 +94,7 @@ def _compiler_environment(variant: Variant, links: Path, env: dict[str, str]) ->
         "PYTHONPATH": f"{env['PYTHONPATH']}{os.pathsep}{links}",
         "CXXFLAGS": f"{env.get('CXXFLAGS', '')} {includes}",
         "CMAKE_GENERATOR": "Unix Makefiles",
-        "MAKEFLAGS": env.get("MAKEFLAGS") or f"-j{min(len(os.sched_getaffinity(0)), _MOST_JOBS)}",
+        "MAKEFLAGS": env.get("MAKEFLAGS") or f"-j{min(available_cores(), _MOST_JOBS)}",
     }
     if toolchain.compiler_outruns_runtime():
         variables["LDFLAGS"] = f"{env.get('LDFLAGS', '')} -static-libstdc++"

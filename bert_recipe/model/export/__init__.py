@@ -27,14 +27,13 @@ def export(
     """Exports anything that `--init_checkpoint` takes. An earlier export in `output_dir` is replaced."""
     if format not in _FORMATS:
         raise UserError(f"The format must be one of {', '.join(_FORMATS)}, not {format!r}.")
-    writer, output_dir = _FORMATS[format], os.path.expanduser(output_dir)
+    writer = _FORMATS[format]
     with tf.device("CPU:0"):  # The GPUs may be busy with the run that is being exported.
         model = TrainedModel(checkpoint, config_file, vocab_file, do_lower_case)
     if writer is huggingface:
         model.require_tokenizer()
-    if (origin := model.source.folder) is not None and os.path.realpath(origin) == os.path.realpath(
-        output_dir
-    ):
+    origin = model.source.folder
+    if origin is not None and os.path.realpath(origin) == os.path.realpath(output_dir):
         raise UserError(f"--output_dir={output_dir} is the checkpoint's own folder. Choose another.")
     key_files = [module.KEY_FILE for module in _FORMATS.values()]
     with folder.replacing(output_dir, key_files, {"layout": format}) as staging:

@@ -1,18 +1,12 @@
 """The small files that make exported weights usable alone."""
 
-import json
 from pathlib import Path
-from typing import Any
 
+from bert_recipe.data.vocabulary import tokenizer_files
 from bert_recipe.model.config import BertConfig
 from bert_recipe.model.head_info import HEAD_NAME
 from bert_recipe.model.sources.base import CONFIG_NAME
 from bert_recipe.model.trained import TrainedModel
-from bert_recipe.model.weights import TOKENIZER_CONFIG_NAME
-
-
-def write_json(path: Path, content: Any) -> None:
-    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
 
 
 def write_companions(model: TrainedModel, config: BertConfig, folder: Path) -> None:
@@ -21,5 +15,5 @@ def write_companions(model: TrainedModel, config: BertConfig, folder: Path) -> N
     if model.head:
         (folder / HEAD_NAME).write_text(model.head.to_json_string())
     if model.tokenizer:
-        model.tokenizer.vocabulary.save(folder / "vocab.txt")
-        write_json(folder / TOKENIZER_CONFIG_NAME, {"do_lower_case": model.tokenizer.do_lower_case})
+        for name, text in tokenizer_files(model.tokenizer.vocabulary, model.tokenizer.do_lower_case).items():
+            (folder / name).write_text(text, encoding="utf-8")

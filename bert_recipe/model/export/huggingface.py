@@ -1,5 +1,6 @@
 """A folder for `transformers`: weights, config and tokenizer."""
 
+import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,9 @@ import numpy as np
 import safetensors.numpy
 from tokenizers.implementations import BertWordPieceTokenizer
 
-from bert_recipe.data.vocabulary import PAD, SPECIAL_TOKENS
-from bert_recipe.model.export.companions import write_json
+from bert_recipe.data.vocabulary import PAD, SPECIAL_TOKENS, TOKENIZER_CONFIG_NAME, VOCAB_NAME
 from bert_recipe.model.sources import huggingface
 from bert_recipe.model.trained import TrainedModel
-from bert_recipe.model.weights import TOKENIZER_CONFIG_NAME
 
 KEY_FILE = huggingface.WEIGHTS_NAME
 _ACTIVATIONS = {"gelu": "gelu_pytorch_tanh", "gelu_erf": "gelu"}
@@ -22,10 +21,10 @@ def write(model: TrainedModel, folder: Path) -> None:
     tokenizer = model.require_tokenizer()
     # transformers would append a missing one, with an id that the embeddings do not have.
     tokenizer.vocabulary.require(*SPECIAL_TOKENS)
-    tokenizer.vocabulary.save(folder / "vocab.txt")
+    tokenizer.vocabulary.save(folder / VOCAB_NAME)
     standard = BertWordPieceTokenizer(tokenizer.vocab, lowercase=tokenizer.do_lower_case)
     (folder / "tokenizer.json").write_text(standard.to_str(), encoding="utf-8")
-    write_json(
+    _write_json(
         folder / TOKENIZER_CONFIG_NAME,
         {
             "tokenizer_class": "BertTokenizer",
@@ -33,9 +32,13 @@ def write(model: TrainedModel, folder: Path) -> None:
             "model_max_length": model.config.max_position_embeddings,
         },
     )
-    write_json(folder / "config.json", _config(model) | {"pad_token_id": tokenizer.vocab[PAD]})
+    _write_json(folder / "config.json", _config(model) | {"pad_token_id": tokenizer.vocab[PAD]})
     safetensors.numpy.save_file(_tensors(model), folder / KEY_FILE, metadata={"format": "pt"})
     shutil.copymode(folder / "config.json", folder / KEY_FILE)  # safetensors may ignore the umask.
+
+
+def _write_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
 
 
 def _architecture(model: TrainedModel) -> str:
