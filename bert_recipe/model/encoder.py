@@ -43,6 +43,7 @@ class SelfAttention(Layer):
     def __init__(self, config: BertConfig, options: ModelOptions, scope: str) -> None:
         super().__init__(config, options, scope)
         size = config.hidden_size
+        self.head_size = size // config.num_attention_heads
         self.query = Dense(config, options, f"{scope}/query", size, size)
         self.key = Dense(config, options, f"{scope}/key", size, size)
         self.value = Dense(config, options, f"{scope}/value", size, size)
@@ -56,8 +57,7 @@ class SelfAttention(Layer):
         key: tf.Tensor | None,
     ) -> tf.Tensor:
         """Each of `readers` attends to the `tokens` of its own example."""
-        head_size = self.config.hidden_size // self.config.num_attention_heads
-        queries = self._to_rows(self.query(readers) * head_size**-0.5, reader_grid)  # [R, N, Q, D]
+        queries = self._to_rows(self.query(readers) * self.head_size**-0.5, reader_grid)  # [R, N, Q, D]
         keys = self._to_rows(self.key(tokens), token_grid)  # [R, N, S, D]
         values = self._to_rows(self.value(tokens), token_grid)
 
@@ -68,15 +68,30 @@ class SelfAttention(Layer):
         weights = tf.nn.softmax(scores + tf.where(visible, 0.0, _HIDDEN_SCORE))
         weights = dropout(self.cast(weights), self.config.attention_probs_dropout_prob, key, self.scope)
 
-        context = tf.transpose(self.matmul(weights, values), [0, 2, 1, 3])  # [R, Q, N, D]
-        context = tf.reshape(context, [-1, self.config.hidden_size])
-        return ops.rearrange(context, reader_grid.slots, tf.reshape(reader_grid.sources, [-1]))
+        return self._to_flat(self.matmul(weights, values), reader_grid)
 
     def _to_rows(self, flat: tf.Tensor, grid: Grid) -> tf.Tensor:
-        heads = self.config.num_attention_heads
-        rows = ops.rearrange(flat, tf.reshape(grid.sources, [-1]), grid.slots)
-        shape = [*tf.unstack(tf.shape(grid.sources)), heads, self.config.hidden_size // heads]
-        return tf.transpose(tf.reshape(rows, shape), [0, 2, 1, 3])
+        sources, slots = self._places_by_head(grid)
+        moved = ops.rearrange(tf.reshape(flat, [-1, self.head_size]), sources, slots)
+        rows, width = tf.unstack(tf.shape(grid.sources))
+        return tf.reshape(moved, [rows, self.config.num_attention_heads, width, self.head_size])
+
+    def _to_flat(self, rows: tf.Tensor, grid: Grid) -> tf.Tensor:
+        sources, slots = self._places_by_head(grid)
+        moved = ops.rearrange(tf.reshape(rows, [-1, self.head_size]), slots, sources)
+        return tf.reshape(moved, [-1, self.config.hidden_size])
+
+    def _places_by_head(self, grid: Grid) -> tuple[tf.Tensor, tf.Tensor]:
+        """The grid's sources and slots for each head's part of an entry, which spares a transposition.
+
+        Padding stays negative.
+        """
+        count, width = self.config.num_attention_heads, tf.shape(grid.sources)[1]
+        heads = tf.range(count)
+        sources = grid.sources[:, None, :] * count + heads[:, None]  # [R, N, width]
+        row, column = grid.slots[:, None] // width, grid.slots[:, None] % width
+        slots = (row * count + heads) * width + column  # [entries, N]
+        return tf.reshape(sources, [-1]), tf.reshape(slots, [-1])
 
 
 class ResidualOutput(Layer):

@@ -7,6 +7,7 @@ from bert_recipe.model import ops
 from bert_recipe.model.config import BertConfig
 from bert_recipe.model.encoder import BertModel
 from bert_recipe.model.layers import Dense, Layer, LayerNorm, ModelOptions
+from bert_recipe.model.products import projected_cross_entropy
 
 __all__ = ["BertForPretraining", "LinearHead", "MaskedLanguageHead"]
 
@@ -24,12 +25,21 @@ class MaskedLanguageHead(Layer):
 
     def __call__(self, states: tf.Tensor, word_embeddings: tf.Variable) -> tf.Tensor:
         """Logits over the vocabulary. For tensor cores it is padded with pieces of probability 0."""
-        states = self.norm(ops.activate(self.dense(states), self.config.hidden_act))  # [P, H]
         table, bias = self.cast(word_embeddings), self.bias
         if self.options.tensor_cores and (extra := -self.config.vocab_size % _TENSOR_CORE_VOCAB_MULTIPLE):
             table = tf.pad(table, [[0, extra], [0, 0]])
             bias = tf.pad(bias, [[0, extra]], constant_values=_IMPOSSIBLE_LOGIT)
-        return self.add_bias(self.matmul(states, table, transpose_b=True), bias)  # [P, vocabulary]
+        return self.add_bias(self.matmul(self._transform(states), table, transpose_b=True), bias)
+
+    def losses(self, states: tf.Tensor, word_embeddings: tf.Variable, labels: tf.Tensor) -> tf.Tensor:
+        """The cross-entropy of each row of the logits."""
+        if self.options.tensor_cores or self.options.compute_dtype != tf.float32:
+            return ops.cross_entropy(self(states, word_embeddings), labels)
+        table, bias = self.cast(word_embeddings), self.cast(self.bias)
+        return projected_cross_entropy(self._transform(states), table, bias, labels)
+
+    def _transform(self, states: tf.Tensor) -> tf.Tensor:
+        return self.norm(ops.activate(self.dense(states), self.config.hidden_act))  # [P, H]
 
 
 class LinearHead(Layer):
@@ -59,3 +69,11 @@ class BertForPretraining(tf.Module):
         """Logits for each masked position, `[P, vocabulary]`, and for each example, `[E, 2]`."""
         at_positions, pooled = self.bert.encode(batch, dropout_key)
         return self.masked_language(at_positions, self.bert.embeddings.words), self.next_sentence(pooled)
+
+    def losses(self, batch: Batch, dropout_key: tf.Tensor | None = None) -> tuple[tf.Tensor, tf.Tensor]:
+        """The cross-entropy of those logits with the batch's labels: `[P]` and `[E]`."""
+        at_positions, pooled = self.bert.encode(batch, dropout_key)
+        return (
+            self.masked_language.losses(at_positions, self.bert.embeddings.words, batch.position_labels),
+            ops.cross_entropy(self.next_sentence(pooled), batch.labels),
+        )

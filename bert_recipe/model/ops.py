@@ -21,9 +21,11 @@ def _gelu(values: tf.Tensor) -> tuple[tf.Tensor, Gradient]:
         return 0.5 + 0.5 * tf.tanh(x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
 
     def gradient(upstream: tf.Tensor) -> tf.Tensor:
-        x, upstream = (tf.cast(tensor, tf.float32) for tensor in xla.barrier(values, upstream))
+        # A zero that XLA cannot see through stops it from keeping the forward pass's gate after all.
+        x = tf.cast(values, tf.float32) + xla.barrier(tf.zeros(()))[0]
         open_share, slope = gate(x), _GELU_LINEAR + 3 * _GELU_CUBIC * x * x
-        return tf.cast(upstream * open_share * (1 + 2 * (1 - open_share) * x * slope), values.dtype)
+        derivative = open_share * (1 + 2 * (1 - open_share) * x * slope)
+        return tf.cast(tf.cast(upstream, tf.float32) * derivative, values.dtype)
 
     x = tf.cast(values, tf.float32)
     return tf.cast(x * gate(x), values.dtype), gradient

@@ -70,12 +70,10 @@ class Pretraining(Task):
         return BertForPretraining(self.config, options)
 
     def losses(self, batch: Batch, dropout_key: tf.Tensor | None) -> dict[str, tf.Tensor]:
-        token_logits, pair_logits = self.model(batch, dropout_key)
+        token_losses, pair_losses = self.model.losses(batch, dropout_key)
         return {
-            "mlm_loss": tf.reduce_sum(
-                ops.cross_entropy(token_logits, batch.position_labels) * batch.position_weights
-            ),
-            "nsp_loss": tf.reduce_sum(ops.cross_entropy(pair_logits, batch.labels) * batch.example_weights),
+            "mlm_loss": tf.reduce_sum(token_losses * batch.position_weights),
+            "nsp_loss": tf.reduce_sum(pair_losses * batch.example_weights),
         }
 
     def outputs(self, batch: Batch) -> Outputs:

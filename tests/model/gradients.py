@@ -1,6 +1,5 @@
 import tensorflow as tf
 
-from bert_recipe.model import ops
 from bert_recipe.model.layers import named_variables
 
 
@@ -8,16 +7,8 @@ def losses_and_gradients(model, batch, key=None):
     """The two mean losses of one micro-batch, and the gradient of their sum by name."""
     variables = named_variables(model)
     with tf.GradientTape() as tape:
-        heads = zip(
-            model(batch, key),
-            (batch.position_labels, batch.labels),
-            (batch.position_weights, batch.example_weights),
-            strict=True,
-        )
-        losses = [
-            tf.reduce_sum(ops.cross_entropy(logits, labels) * weights) / weights.sum()
-            for logits, labels, weights in heads
-        ]
+        heads = zip(model.losses(batch, key), (batch.position_weights, batch.example_weights), strict=True)
+        losses = [tf.reduce_sum(each * weights) / weights.sum() for each, weights in heads]
         total = sum(losses)
     gradients = tape.gradient(total, variables)
     return losses, {name: tf.convert_to_tensor(gradient).numpy() for name, gradient in gradients.items()}

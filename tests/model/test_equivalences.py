@@ -10,7 +10,7 @@ import tensorflow as tf
 from bert_recipe.data.packing import Packer
 from bert_recipe.model import ops
 from bert_recipe.model.layers import named_variables
-from bert_recipe.model.products import cpu_matmul
+from bert_recipe.model.products import cpu_matmul, projected_cross_entropy
 from modeling import BertConfig, BertForPretraining, ModelOptions, dropout_key
 from optimization import LAMBOptimizer
 from tests import synthetic
@@ -61,35 +61,8 @@ def test_options_change_nothing(change):
     assert_same(losses_and_gradients(changed, PACKED, key), expected)
 
 
-def plain_normalize(x):
-    return tf.nn.batch_normalization(x, *tf.nn.moments(x, [1], keepdims=True), None, None, 0.1)
-
-
-def plain_gelu(x):
-    return tf.nn.gelu(x, approximate=True)
-
-
-@pytest.mark.parametrize(
-    ("ours", "plain", "shapes"),
-    [
-        (partial(ops.activate, name="gelu"), plain_gelu, [(50, 7)]),
-        (partial(ops.normalize, epsilon=0.1), plain_normalize, [(50, 7)]),
-        *(
-            (partial(cpu_matmul, transpose_b=flip), partial(tf.matmul, transpose_b=flip), shapes)
-            for flip, shapes in (
-                (False, [(6, 3), (3, 5)]),
-                (False, [(2, 2, 6, 5), (2, 2, 5, 3)]),
-                (True, [(6, 3), (5, 3)]),
-                (True, [(6, 3), (9000, 3)]),  # As wide as a vocabulary.
-                (True, [(2, 2, 6, 5), (2, 2, 3, 5)]),
-            )
-        ),
-    ],
-)
-def test_hand_written_gradients_equal_derived_ones(ours, plain, shapes):
-    rng = np.random.default_rng(0)
-    inputs = [tf.constant(3 * rng.standard_normal(shape, np.float32)) for shape in shapes]
-    upstream = tf.constant(rng.standard_normal(plain(*inputs).shape, np.float32))
+def compiled_and_plain(ours, plain, inputs, upstream):
+    """Pairs of the two functions' outputs, and of their gradients."""
 
     def output_and_gradients(function):
         with tf.GradientTape() as tape:
@@ -98,8 +71,57 @@ def test_hand_written_gradients_equal_derived_ones(ours, plain, shapes):
         return output, *tape.gradient(output, inputs, upstream)
 
     compiled = tf.function(output_and_gradients, jit_compile=True, autograph=False)(ours)
-    for found, expected in zip(compiled, output_and_gradients(plain), strict=True):
+    return zip(compiled, output_and_gradients(plain), strict=True)
+
+
+def plain_normalize(x):
+    return tf.nn.batch_normalization(x, *tf.nn.moments(x, [1], keepdims=True), None, None, 0.1)
+
+
+def plain_gelu(x):
+    return tf.nn.gelu(x, approximate=True)
+
+
+LABELS = tf.constant([4, 0, 10, 4, 7, 1])
+
+
+def plain_projected_loss(states, table, bias):
+    return tf.nn.sparse_softmax_cross_entropy_with_logits(LABELS, states @ tf.transpose(table) + bias)
+
+
+@pytest.mark.parametrize(
+    ("ours", "plain", "shapes"),
+    [
+        (partial(ops.activate, name="gelu"), plain_gelu, [(50, 7)]),
+        (partial(ops.normalize, epsilon=0.1), plain_normalize, [(50, 7)]),
+        (partial(projected_cross_entropy, labels=LABELS), plain_projected_loss, [(6, 3), (11, 3), (11,)]),
+    ],
+)
+def test_hand_written_gradients_equal_derived_ones(ours, plain, shapes):
+    rng = np.random.default_rng(0)
+    inputs = [tf.constant(3 * rng.standard_normal(shape, np.float32)) for shape in shapes]
+    upstream = tf.constant(rng.standard_normal(plain(*inputs).shape, np.float32))
+    for found, expected in compiled_and_plain(ours, plain, inputs, upstream):
         np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("flip", "shapes"),
+    [
+        (False, [(6, 3), (3, 5)]),
+        (False, [(2, 2, 6, 5), (2, 2, 5, 3)]),
+        (True, [(6, 3), (5, 3)]),
+        (True, [(2, 2, 6, 5), (2, 2, 3, 5)]),
+        (True, [(6, 3), (9000, 3)]),  # As wide as a vocabulary.
+    ],
+)
+def test_products_of_whole_numbers_have_exactly_the_derived_gradients(flip, shapes):
+    ours, plain = partial(cpu_matmul, transpose_b=flip), partial(tf.matmul, transpose_b=flip)
+    rng = np.random.default_rng(0)
+    inputs = [tf.constant(rng.integers(-9, 10, shape), tf.float32) for shape in shapes]
+    upstream = tf.constant(rng.integers(-9, 10, plain(*inputs).shape), tf.float32)
+    for found, expected in compiled_and_plain(ours, plain, inputs, upstream):
+        np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.parametrize("tensor_cores", [False, True])
@@ -109,6 +131,13 @@ def test_half_precision_is_close_to_float32(dtype, tolerance, tensor_cores):
     assert half(PACKED)[0].dtype == dtype
     expected = losses_and_gradients(BertForPretraining(CONFIG, PLAIN), PACKED)
     assert_same(losses_and_gradients(half, PACKED), expected, tolerance)
+
+
+def test_the_projected_loss_takes_logits_beyond_the_range_of_exp():
+    inputs = tf.ones((6, 1)), 100 * tf.range(11.0)[:, None], -99 * tf.range(11.0) + 500
+    np.testing.assert_allclose(
+        projected_cross_entropy(*inputs, LABELS), plain_projected_loss(*inputs), atol=1e-4
+    )
 
 
 def test_exactly_the_biases_and_layer_norms_go_without_decay():
