@@ -39,11 +39,31 @@ class Embeddings(Layer):
         return dropout(self.norm(total), self.config.hidden_dropout_prob, key, self.scope)
 
 
+class _HeadLayout:
+    """Moves entries between a flat `[entries, H]` and a grid's `[R, N, width, D]`, in one gather."""
+
+    def __init__(self, grid: Grid, config: BertConfig) -> None:
+        count, (rows, width) = config.num_attention_heads, tf.unstack(tf.shape(grid.sources))
+        self._hidden_size, self.head_size = config.hidden_size, config.hidden_size // count
+        self._shape = [rows, count, width, self.head_size]
+        # The grid's places, for each head's part of an entry. Padding stays negative.
+        heads, slots = tf.range(count), tf.reshape(grid.slots, [-1, 1])
+        self._sources = tf.reshape(tf.expand_dims(grid.sources, 1) * count + heads[:, None], [-1])
+        self._slots = tf.reshape((slots // width * count + heads) * width + slots % width, [-1])
+
+    def to_rows(self, flat: tf.Tensor) -> tf.Tensor:
+        moved = ops.rearrange(tf.reshape(flat, [-1, self.head_size]), self._sources, self._slots)
+        return tf.reshape(moved, self._shape)
+
+    def to_flat(self, rows: tf.Tensor) -> tf.Tensor:
+        moved = ops.rearrange(tf.reshape(rows, [-1, self.head_size]), self._slots, self._sources)
+        return tf.reshape(moved, [-1, self._hidden_size])
+
+
 class SelfAttention(Layer):
     def __init__(self, config: BertConfig, options: ModelOptions, scope: str) -> None:
         super().__init__(config, options, scope)
         size = config.hidden_size
-        self.head_size = size // config.num_attention_heads
         self.query = Dense(config, options, f"{scope}/query", size, size)
         self.key = Dense(config, options, f"{scope}/key", size, size)
         self.value = Dense(config, options, f"{scope}/value", size, size)
@@ -57,9 +77,11 @@ class SelfAttention(Layer):
         key: tf.Tensor | None,
     ) -> tf.Tensor:
         """Each of `readers` attends to the `tokens` of its own example."""
-        queries = self._to_rows(self.query(readers) * self.head_size**-0.5, reader_grid)  # [R, N, Q, D]
-        keys = self._to_rows(self.key(tokens), token_grid)  # [R, N, S, D]
-        values = self._to_rows(self.value(tokens), token_grid)
+        by_reader = _HeadLayout(reader_grid, self.config)
+        by_token = by_reader if token_grid is reader_grid else _HeadLayout(token_grid, self.config)
+        queries = by_reader.to_rows(self.query(readers) * by_reader.head_size**-0.5)  # [R, N, Q, D]
+        keys = by_token.to_rows(self.key(tokens))  # [R, N, S, D]
+        values = by_token.to_rows(self.value(tokens))
 
         scores = tf.cast(self.matmul(queries, keys, transpose_b=True), tf.float32)  # [R, N, Q, S]
         visible = tf.equal(
@@ -67,31 +89,7 @@ class SelfAttention(Layer):
         )
         weights = tf.nn.softmax(scores + tf.where(visible, 0.0, _HIDDEN_SCORE))
         weights = dropout(self.cast(weights), self.config.attention_probs_dropout_prob, key, self.scope)
-
-        return self._to_flat(self.matmul(weights, values), reader_grid)
-
-    def _to_rows(self, flat: tf.Tensor, grid: Grid) -> tf.Tensor:
-        sources, slots = self._places_by_head(grid)
-        moved = ops.rearrange(tf.reshape(flat, [-1, self.head_size]), sources, slots)
-        rows, width = tf.unstack(tf.shape(grid.sources))
-        return tf.reshape(moved, [rows, self.config.num_attention_heads, width, self.head_size])
-
-    def _to_flat(self, rows: tf.Tensor, grid: Grid) -> tf.Tensor:
-        sources, slots = self._places_by_head(grid)
-        moved = ops.rearrange(tf.reshape(rows, [-1, self.head_size]), slots, sources)
-        return tf.reshape(moved, [-1, self.config.hidden_size])
-
-    def _places_by_head(self, grid: Grid) -> tuple[tf.Tensor, tf.Tensor]:
-        """The grid's sources and slots for each head's part of an entry, which spares a transposition.
-
-        Padding stays negative.
-        """
-        count, width = self.config.num_attention_heads, tf.shape(grid.sources)[1]
-        heads = tf.range(count)
-        sources = grid.sources[:, None, :] * count + heads[:, None]  # [R, N, width]
-        row, column = grid.slots[:, None] // width, grid.slots[:, None] % width
-        slots = (row * count + heads) * width + column  # [entries, N]
-        return tf.reshape(sources, [-1]), tf.reshape(slots, [-1])
+        return by_reader.to_flat(self.matmul(weights, values))
 
 
 class ResidualOutput(Layer):

@@ -43,7 +43,7 @@ class UpdateOptions:
     jit_compile: bool | None
 
 
-def _function(body: Callable[..., Any], jit_compile: bool = False) -> Callable[..., Any]:
+def _function(body: Callable[..., Any], jit_compile: bool = False) -> Any:
     return tf.function(body, jit_compile=jit_compile, autograph=False)
 
 
@@ -119,6 +119,10 @@ class TrainOp(tf.Module):
     def apply(self) -> UpdateResult:
         """Closes the window: updates if every rank finds the gradients finite, and otherwise skips."""
         return self._close()
+
+    def trace_apply(self) -> None:
+        """Builds the graph of `apply` now, and not in its first call. It changes no state."""
+        self._close.get_concrete_function()
 
     def apply_if_due(self) -> tf.Tensor:
         due = self._window.micro_batches >= self._options.num_accumulation_steps

@@ -4,6 +4,8 @@ import contextlib
 import gc
 import logging
 import os
+import sys
+from collections.abc import Iterator
 
 from bert_recipe.distributed import launcher, watchdog, world
 from bert_recipe.training import heap, stopping
@@ -20,7 +22,8 @@ def start(config: TrainingConfig) -> world.World:
         logging.getLogger("bert_recipe").setLevel(logging.DEBUG)
     # Importing TensorFlow and tracing a model make millions of objects, and little garbage.
     gc.set_threshold(100_000)
-    import tensorflow as tf
+    with _keras_hidden():
+        import tensorflow as tf
 
     tf.get_logger().setLevel(logging.INFO if config.verbose_logging else logging.ERROR)
     gpus = tf.config.list_physical_devices("GPU")
@@ -42,6 +45,19 @@ def start(config: TrainingConfig) -> world.World:
         with contextlib.suppress(RuntimeError):  # A program that already uses TensorFlow keeps its threads.
             tf.config.threading.set_intra_op_parallelism_threads(max(1, cores // ranks.local_size))
     return ranks
+
+
+@contextlib.contextmanager
+def _keras_hidden() -> Iterator[None]:
+    """Keras is a fifth of TensorFlow's import, and only Horovod uses it. Hidden, it loads on first use."""
+    if "keras" in sys.modules:
+        yield
+        return
+    sys.modules["keras"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["keras"]
 
 
 def _warn_of_slow_or_failing_setups(config: TrainingConfig, ranks: world.World, gpus: int) -> None:

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -132,14 +133,19 @@ class Stepper:
         self, batch: Batch, key: np.ndarray, positions: int, repeats: int = 1
     ) -> dict[str, tf.Tensor]:
         inputs = batch, key, np.float32(positions), np.float32(self._train_op.nominal_weight * repeats)
-        if self._traced is None:
-            # One graph serves every shape of batch, which spares the time and memory of a graph for each.
-            self._traced = tf.function(
-                lambda *inputs: self._train_op.accumulate(*inputs[:-1], weight=inputs[-1]).extras,
-                input_signature=tf.nest.map_structure(_of_any_length, inputs),
-                autograph=False,
-            )
-        return self._traced(*inputs)
+        if self._traced is not None:
+            return self._traced(*inputs)
+        # One graph serves every shape of batch, which spares the time and memory of a graph for each.
+        self._traced = tf.function(
+            lambda *inputs: self._train_op.accumulate(*inputs[:-1], weight=inputs[-1]).extras,
+            input_signature=tf.nest.map_structure(_of_any_length, inputs),
+            autograph=False,
+        )
+        self._traced.get_concrete_function()
+        # While XLA compiles that graph, the interpreter is free to trace the update.
+        with ThreadPoolExecutor(1, "tracer") as tracer:
+            tracer.submit(self._train_op.trace_apply)
+            return self._traced(*inputs)
 
     def _draw(self, position: Position) -> tuple[Share, Mapping[str, list[Any]]]:
         try:
