@@ -116,11 +116,12 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         sync(partial)
         partial.replace(target)
         sync(target.parent)
-    except OSError as error:
-        raise UserError(f"Cannot write {target}: {error.strerror}.") from None
-    finally:
+    except BaseException as error:
         with contextlib.suppress(OSError):
             partial.unlink()
+        if isinstance(error, OSError):
+            raise UserError(f"Cannot write {target}: {error.strerror}.") from None
+        raise
 
 
 def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
