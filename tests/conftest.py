@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # As the commands do, whichever test comes first.
 # Many tests compile the same small programs, each in a process of its own.
 if "TF_XLA_FLAGS" not in os.environ:
     _programs = tempfile.TemporaryDirectory(prefix="xla-")

@@ -1,4 +1,4 @@
-"""Train a WordPiece vocabulary on the same text that create-pretraining-data reads."""
+"""Trains a WordPiece vocabulary on the same text that create-pretraining-data reads."""
 
 from bert_recipe.cli import corpus_flags
 from bert_recipe.cli.flags import Flags

@@ -31,6 +31,11 @@ def configure() -> None:
     logger.propagate = False
 
 
+def avoid_onednn_notice() -> None:
+    """On recent CPUs each process announces oneDNN twice, at any log level. XLA does not use it."""
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+
+
 def fail(message: str, status: int = 1, *, shared: bool = False) -> NoReturn:
     """Ends the process. `shared` says that rank 0 is certain to print the same message."""
     if _rank() and not shared:

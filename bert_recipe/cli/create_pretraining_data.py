@@ -1,4 +1,4 @@
-"""Turn text into shuffled, masked pre-training records."""
+"""Turns text into shuffled, masked pre-training records."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""Describe a set of records, show a few of them, and verify every checksum."""
+"""Describes a set of records, shows a few of them, and verifies every checksum."""
 
 import os
 

@@ -61,6 +61,8 @@ def _run(name: str, argv: Sequence[str]) -> None:
         print("\n--flagfile=FILE reads flags from a file, one a line.")
         return
     flags.parse(argv)
+    if "use_xla" not in flags or flags.use_xla:
+        console.avoid_onednn_notice()
     module.run(flags)
 
 

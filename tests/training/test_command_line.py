@@ -1,5 +1,6 @@
 """What a person types, and what they are told."""
 
+import os
 import re
 
 import pytest
@@ -8,6 +9,8 @@ from bert_recipe import UserError
 from bert_recipe.cli.main import COMMANDS, load_command, run_command
 from tests import processes, synthetic
 from tests.training import runs
+
+_ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +24,8 @@ def parsed(*argv):
     return flags
 
 
-def test_the_demo_learns_on_two_ranks_in_fp16(tmp_path):
+def test_the_demo_learns_on_two_ranks_in_fp16(tmp_path, monkeypatch):
+    monkeypatch.delenv(_ONEDNN, raising=False)
     flags = "--use_fp16", "--init_loss_scale=65536", "--num_train_steps=100"
     output = processes.run(processes.REPO / "run_pretraining.py", *flags, ranks=2, cwd=tmp_path).stdout
     (folder,) = tmp_path.glob("results/demo-*")
@@ -29,6 +33,18 @@ def test_the_demo_learns_on_two_ranks_in_fp16(tmp_path):
     assert losses[-1] < losses[0] - 0.5
     assert output.count("This is a demo") == 1
     assert len(output.splitlines()) < 25, output
+    assert "oneDNN" not in output
+
+
+@pytest.mark.parametrize(
+    ("flag", "chosen", "expected"),
+    [("--use_xla", {}, "0"), ("--nouse_xla", {}, None), ("--use_xla", {_ONEDNN: "1"}, "1")],
+)
+def test_onednn_is_turned_off_only_where_it_is_unused_and_unasked(monkeypatch, flag, chosen, expected):
+    monkeypatch.setattr(os, "environ", dict(chosen))
+    monkeypatch.setattr(load_command("pretrain")[0], "run", lambda _: None)
+    run_command("pretrain", [flag])
+    assert os.environ.get(_ONEDNN) == expected
 
 
 def test_help_needs_no_tensorflow():
