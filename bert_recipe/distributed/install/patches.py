@@ -31,6 +31,15 @@ static GpuStreamHandle AsGpuStreamValue(Stream* stream) {
 }
 """
 
+_EXIT_WITHOUT_TRACEBACK = """
+    try:
+        _run(args)
+    except RuntimeError as error:
+        if not str(error).startswith('Horovod detected that one or more processes exited'):
+            raise
+        raise SystemExit(str(error).strip())
+"""
+
 _EVERY_BUILD = (
     # The XLA allreduce needs a header that TensorFlow's wheel lacks. Our collectives run outside XLA.
     Patch("horovod/tensorflow/CMakeLists.txt", r"^.*xla_mpi_ops\.cc.*$", ""),
@@ -53,6 +62,8 @@ _EVERY_BUILD = (
     Patch("horovod/common/util.py", r"# Suppress output$", "os.environ['TF_CPP_MIN_LOG_LEVEL'] = '3'"),
     # horovodrun hands the working folder to the other hosts' shells unquoted.
     Patch("horovod/runner/gloo_run.py", r"(?<=pwd=)os\.getcwd\(\)", "quote(os.getcwd())"),
+    # After a rank fails, horovodrun's own traceback would bury that rank's message.
+    Patch("horovod/runner/launch.py", r"^    _run\(args\)$", _EXIT_WITHOUT_TRACEBACK),
     # Nothing in this module is used, and some linkers would record its path at the time of the build.
     Patch("cmake/Modules/FindTensorflow.cmake", r' \S+/_pywrap_tensorflow_internal\.so(?=")', ""),
     Patch("CMakeLists.txt", r"(?<=^project\(horovod CXX\))$", _RELOCATABLE),
