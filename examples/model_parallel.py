@@ -7,8 +7,13 @@ because rank 0 holds the word embeddings, which are also the output layer.
 """
 
 import argparse
+import os
 import sys
 from collections.abc import Iterator
+
+# Or every rank prints a screen of TensorFlow's notices.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
 import numpy as np
 import tensorflow as tf

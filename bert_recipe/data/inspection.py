@@ -16,6 +16,7 @@ from bert_recipe.data.progress import show_progress
 from bert_recipe.data.records import find_record_files
 from bert_recipe.data.vocabulary import Vocabulary, load_vocab
 from bert_recipe.errors import UserError
+from bert_recipe.plurals import counted
 
 Features = dict[str, np.ndarray]
 
@@ -44,7 +45,7 @@ def describe_records(
     if not (records := shapes.total()):
         raise UserError(f"The files at {', '.join(sources)} hold no records.")
 
-    rows = [("Records", f"{records:,} in {len(counts):,} file(s); all checksums match")]
+    rows = [("Records", f"{records:,} in {counted(len(counts), 'file')}; all checksums match")]
     for (length, predictions), count in shapes.most_common():
         share = f" ({count:,} records; one run cannot mix shapes)" if len(shapes) > 1 else ""
         rows.append(("Shape", f"{length} tokens, up to {predictions} predictions{share}"))

@@ -15,6 +15,7 @@ from bert_recipe.distributed import watchdog
 from bert_recipe.errors import UserError
 from bert_recipe.model import ops
 from bert_recipe.model.head_info import HeadInfo
+from bert_recipe.plurals import counted
 from bert_recipe.tasks import metrics
 from bert_recipe.tasks.fine_tuning import FineTuning, Inputs, Start
 from bert_recipe.training.task import Outputs, Predict
@@ -115,5 +116,5 @@ class Classification(FineTuning):
             examples.append(Example(*self.framer.frame(*truncate(segments, room)), target))
             watchdog.beat()
         note = f", {cut:,} of them cut to --max_seq_length={self.framer.max_length}" if cut else ""
-        logger.info("%s", f"Read {len(examples):,} examples from {texts.path}{note}.")
+        logger.info("Read %s from %s%s.", counted(len(examples), "example"), texts.path, note)
         return ListDataset(examples)

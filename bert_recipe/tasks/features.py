@@ -20,6 +20,7 @@ from bert_recipe.data.tokenization import FullTokenizer
 from bert_recipe.data.vocabulary import CLS, SEP
 from bert_recipe.errors import UserError
 from bert_recipe.model.trained import TrainedModel
+from bert_recipe.plurals import counted
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ def extract_features(model: TrainedModel, config: FeaturesConfig) -> None:
             raise UserError(f"--input_file={config.input_file} is empty.")
     if cut:
         logger.warning("%d of %d lines were cut to --max_seq_length=%d.", cut, count, max_length)
-    logger.info("Wrote the features of %d lines to %s.", count, config.output_file)
+    logger.info("Wrote the features of %s to %s.", counted(count, "line"), config.output_file)
 
 
 def _fit_to_model(model: TrainedModel, config: FeaturesConfig) -> tuple[Sequence[int], int]:

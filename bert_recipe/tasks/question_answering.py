@@ -15,6 +15,7 @@ from bert_recipe.distributed import watchdog
 from bert_recipe.errors import UserError
 from bert_recipe.model import ops
 from bert_recipe.model.head_info import HeadInfo
+from bert_recipe.plurals import counted
 from bert_recipe.tasks.answer_scores import best_threshold, score_answers
 from bert_recipe.tasks.answer_spans import Decoder, Ranking
 from bert_recipe.tasks.fine_tuning import FineTuning, Inputs, Start
@@ -130,7 +131,9 @@ class QuestionAnswering(FineTuning):
                 *(path, unreachable[0], len(unreachable)),
             )
         data = ListDataset([example for question in windows for example in question.examples])
-        logger.info("%s", f"Read {len(questions):,} questions from {path}, as {len(data):,} windows.")
+        logger.info(
+            "Read %s from %s, as %s.", counted(len(questions), "question"), path, counted(len(data), "window")
+        )
         return windows, data
 
     def _rank(self, predict: Predict) -> None:

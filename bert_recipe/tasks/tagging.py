@@ -14,6 +14,7 @@ from bert_recipe.distributed import watchdog
 from bert_recipe.errors import UserError
 from bert_recipe.model import ops
 from bert_recipe.model.head_info import HeadInfo
+from bert_recipe.plurals import counted
 from bert_recipe.tasks import metrics
 from bert_recipe.tasks.fine_tuning import FineTuning, Inputs, Start
 from bert_recipe.training.task import Outputs, Predict
@@ -97,7 +98,12 @@ class Tagging(FineTuning):
         for sentence in sentences:
             examples.extend(sentence_examples(sentence, self.framer, tag_ids))
             watchdog.beat()
-        logger.info("%s", f"Read {len(sentences):,} sentences from {path}, as {len(examples):,} examples.")
+        logger.info(
+            "Read %s from %s, as %s.",
+            counted(len(sentences), "sentence"),
+            path,
+            counted(len(examples), "example"),
+        )
         return ListDataset(examples)
 
     def _tag(self, split: Split, predict: Predict, batch_size: int | None = None) -> list[list[str]]:

@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 from bert_recipe.errors import UserError
+from bert_recipe.plurals import counted
 from bert_recipe.training.config import TrainingConfig
 
 
@@ -37,7 +38,7 @@ def _accumulation(config: TrainingConfig, ranks: int) -> int:
     if wanted is None:
         return config.num_accumulation_steps or 1
     accumulation, remainder = divmod(wanted, ranks * micro)
-    layout = f"{ranks} rank{'s' * (ranks > 1)} x --train_batch_size={micro}"
+    layout = f"{counted(ranks, 'rank')} x --train_batch_size={micro}"
     if remainder:
         nearest = sorted(
             {max(1, accumulation) * ranks * micro, math.ceil(wanted / (ranks * micro)) * ranks * micro}

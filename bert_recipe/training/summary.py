@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from bert_recipe.optim import TrainOp
+from bert_recipe.plurals import counted
 from bert_recipe.training.config import TrainingConfig
 from bert_recipe.training.plan import Plan
 from bert_recipe.training.task import Task
@@ -25,8 +26,9 @@ def summarize(
     model, variables = task.config, task.model.trainable_variables
     parameters = sum(variable.shape.num_elements() for variable in variables)
     device = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
+    layers = counted(model.num_hidden_layers, "layer")
     rows = {
-        "Model": f"{model.num_hidden_layers} layers, hidden {model.hidden_size}, {parameters:,} parameters",
+        "Model": f"{layers}, hidden {model.hidden_size}, {parameters:,} parameters",
         "Ranks": f"{ranks} on {device}, XLA {'on' if config.use_xla else 'off'}",
         "Precision": _PRECISIONS[config.precision],
     }
@@ -34,14 +36,16 @@ def summarize(
         if config.scales_loss:
             rows["Precision"] += f", loss scale {float(train_op.loss_scale):.0f}"
         epochs = plan.steps * plan.global_batch_size / len(data)
-        rows["Data"] = f"{len(data):,} examples of up to {data.max_length} tokens, {epochs:,.2f} epochs"
+        rows["Data"] = (
+            f"{counted(len(data), 'example')} of up to {data.max_length} tokens, {epochs:,.2f} epochs"
+        )
         rows["Global batch"] = (
             f"{plan.global_batch_size:,} = {ranks} (ranks) x {config.train_batch_size} (batch) "
             f"x {plan.accumulation} (accumulation)"
         )
         rows["Optimizer"] = (
             f"{config.optimizer_type}, effective rate {plan.learning_rate:g}, "
-            f"{plan.steps:,} updates, {plan.warmup_steps:,} of warm-up"
+            f"{counted(plan.steps, 'update')}, {plan.warmup_steps:,} of warm-up"
         )
         if config.dry_run:
             weights = sum(variable.shape.num_elements() * variable.dtype.size for variable in variables)

@@ -57,6 +57,10 @@ def _start(run: Run) -> None:
         if run.plan and task.train_data:
             shares = Shares(task.train_data, config, run.plan, world.rank)
     logger.info("%s", summarize(task, config, world.size, run.plan, run.train_op))
+    if run.plan and run.plan.warmup_steps > run.plan.steps:
+        logger.warning(
+            "The run ends before its warm-up does, so it never reaches its rate. Lower --num_warmup_steps."
+        )
     if config.dry_run:
         logger.info("The flags, the data and the checkpoint are in order. This dry run trains nothing.")
     else:
@@ -87,7 +91,9 @@ class _Trainer:
                 self._train(run.plan, run.train_op, self._shares)
             if self._config.do_eval:
                 self._evaluate()
-            self._write_files(run.task.finish(self._predict))
+            if results := run.task.finish(self._predict):
+                self._write_files(results)
+                logger.info("Wrote %s in %s.", ", ".join(results), self._config.output_dir)
         except Stopped as reason:
             # The launcher may allow only seconds, so the save comes before anything else.
             run.save()

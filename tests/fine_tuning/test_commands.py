@@ -39,7 +39,8 @@ def test_a_classifier_learns_and_writes_its_files(classifier):
     np.testing.assert_allclose(probabilities.sum(1), 1, atol=1e-6)
 
 
-def test_a_runs_folder_alone_predicts_and_keeps_its_label_order(classifier, tmp_path):
+def test_a_runs_folder_alone_predicts_and_keeps_its_label_order(classifier, tmp_path, caplog):
+    caplog.set_level("INFO", "bert_recipe")
     folder = classifier["data_dir"]
     toy.run(
         "classify",
@@ -53,6 +54,7 @@ def test_a_runs_folder_alone_predicts_and_keeps_its_label_order(classifier, tmp_
     assert toy.results(tmp_path)["eval_accuracy"] == 1
     ours, before = (np.loadtxt(run / "test_results.tsv") for run in (tmp_path, folder / "run"))
     np.testing.assert_allclose(ours, before, atol=1e-5)
+    assert f"Wrote test_results.tsv, test_predictions.tsv in {tmp_path}." in caplog.text
 
 
 def test_a_run_resumes_but_not_on_other_data(classifier, tmp_path):

@@ -64,6 +64,21 @@ def test_a_mistake_is_one_line_without_a_traceback():
     )
 
 
+def test_horovodrun_adds_no_traceback_to_a_mistake():
+    result = processes.run("run_pretraining.py", "--use_fp61", ranks=2, check=False)
+    assert result.returncode == 1
+    assert "error: Unknown flag --use_fp61." in result.stdout
+    assert "Traceback" not in result.stdout
+
+
+@pytest.mark.parametrize(("warmup", "warns"), [(1, False), (2, True)])
+def test_a_warm_up_longer_than_the_run_gets_a_warning(flags, tmp_path, caplog, warmup, warns):
+    caplog.set_level("INFO", "bert_recipe")
+    runs.pretrain(tmp_path, **flags | {"num_train_steps": 1, "num_warmup_steps": warmup}, dry_run=True)
+    assert f"1 update, {warmup} of warm-up" in caplog.text
+    assert ("ends before its warm-up" in caplog.text) == warns
+
+
 def test_without_horovod_one_process_works_and_a_launcher_is_refused(flags, tmp_path):
     script = (
         "import os, sys; sys.modules['horovod'] = None\n"
