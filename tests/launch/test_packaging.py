@@ -1,3 +1,4 @@
+import importlib.metadata
 import re
 import tomllib
 import zipfile
@@ -5,6 +6,7 @@ import zipfile
 from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from tests import processes
 from tests.processes import REPO
@@ -43,3 +45,10 @@ def test_the_constraints_pin_every_dependency():
         remedy = f"{requirement}: run scripts/update_constraints.sh"
         assert pin, remedy
         assert pin in requirement.specifier, remedy
+
+
+def test_an_install_without_the_constraints_takes_no_untested_major_version():
+    project = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]
+    for requirement in map(Requirement, project["dependencies"]):
+        tested = Version(importlib.metadata.version(requirement.name))
+        assert f"{tested.major + 1}.0" not in requirement.specifier, requirement
