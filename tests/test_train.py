@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from pydoc_data.topics import topics
 
 import pytest
@@ -59,3 +60,10 @@ def test_defaults_follow_the_text_and_the_machine(monkeypatch, gpu, tokens, expe
     splits = {"train": SplitSummary(100, tokens // 100, tokens, 0, {})}
     manifest = Manifest("", 128, 20, 30522, True, 0.15, False, 0.1, 1, 0, splits)
     assert train_defaults.training(manifest, 3, False) == expected
+
+
+def test_ranks_without_horovod_are_refused_before_any_work(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "horovod", None)
+    with pytest.raises(UserError, match="--num_ranks=2 needs Horovod"):
+        run_command("train", [f"--text={__file__}", f"--output_dir={tmp_path / 'run'}", "--num_ranks=2"])
+    assert not (tmp_path / "run").exists()

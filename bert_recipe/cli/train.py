@@ -75,7 +75,10 @@ def run(flags: Flags) -> None:
     for name in ("model_size", "vocab_size"):
         if flags.init_checkpoint and flags.given(name):
             raise UserError(f"--init_checkpoint brings its own model and vocabulary. Drop --{name}.")
-    load_command("pretrain")[1].parse(flags.arguments)  # A mistyped flag should not wait for the records.
+    # These mistakes should not wait for the records.
+    if flags.num_ranks > 1 and not importlib.util.find_spec("horovod"):
+        raise UserError(f"--num_ranks={flags.num_ranks} needs Horovod. Run: bert-recipe install-horovod")
+    load_command("pretrain")[1].parse(flags.arguments)
     folder = Path(flags.output_dir)
     choices = _Choices(folder / "train.json", flags)
     if manifest := read_manifest(folder / "records"):
@@ -198,8 +201,6 @@ def _call(*words: str, ranks: int = 1) -> None:
     launch = ["horovodrun", "-np", str(ranks)] if ranks > 1 else []
     print(f"\n$ {shlex.join([*launch, 'bert-recipe', *words])}", flush=True)
     if launch:
-        if not importlib.util.find_spec("horovod"):
-            raise UserError(f"--num_ranks={ranks} needs Horovod. Run: bert-recipe install-horovod")
         launch[:1] = sys.executable, "-m", "horovod.runner.launch"
     with subprocess.Popen([*launch, sys.executable, "-m", "bert_recipe", *words]) as child:
         # A Ctrl-C reaches the command from the terminal. A second one, from here, would cut its save short.
