@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+from collections.abc import Hashable
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _SMALL_OBJECT_ROOM = 1 << 30
@@ -30,3 +31,19 @@ def make_room_for_small_objects() -> None:
         gap, fence = (ctypes.c_void_p(libc.malloc(size)) for _ in range(2))
         libc.realloc(fence, ctypes.c_size_t(1))  # It shrinks in place, and keeps the gap off the top.
         libc.free(gap)
+
+
+class Trimmer:
+    """A compilation can still split the step's buffer, whose unused pieces would then stay resident."""
+
+    def __init__(self) -> None:
+        self._shapes_seen: set[Hashable] = set()
+        self._has_just_compiled = False
+
+    def before_pass(self, shape: Hashable) -> None:
+        """Hands free pages back before a new shape's first pass, and before the pass after it."""
+        is_new = shape not in self._shapes_seen
+        if (is_new or self._has_just_compiled) and (libc := _glibc()):
+            libc.malloc_trim(0)
+        self._shapes_seen.add(shape)
+        self._has_just_compiled = is_new

@@ -15,6 +15,7 @@ from bert_recipe.distributed.world import World
 from bert_recipe.errors import UserError
 from bert_recipe.model.dropout import dropout_key
 from bert_recipe.optim import TrainOp, create_optimizer
+from bert_recipe.training import heap
 from bert_recipe.training.config import TrainingConfig
 from bert_recipe.training.consensus import Consensus
 from bert_recipe.training.plan import Plan
@@ -73,6 +74,7 @@ class Stepper:
         self._world = consensus.world
         self._seed = config.seed
         self._traced: Any = None
+        self._trimmer = None if tf.config.get_visible_devices("GPU") else heap.Trimmer()
         self._seconds_per_micro_batch = _SECONDS_BETWEEN_VOTES
 
     def step(self, position: Position) -> Update:
@@ -133,6 +135,8 @@ class Stepper:
         self, batch: Batch, key: np.ndarray, positions: int, repeats: int = 1
     ) -> dict[str, tf.Tensor]:
         inputs = batch, key, np.float32(positions), np.float32(self._train_op.nominal_weight * repeats)
+        if self._trimmer:
+            self._trimmer.before_pass(tuple(map(np.shape, tf.nest.flatten(batch))))
         if self._traced is not None:
             return self._traced(*inputs)
         # One graph serves every shape of batch, which spares the time and memory of a graph for each.

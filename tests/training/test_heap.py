@@ -1,0 +1,26 @@
+"""Freed memory stays with the process, except around a compilation."""
+
+import platform
+
+import pytest
+
+from tests import processes
+
+_PROGRAM = """
+import psutil
+from bert_recipe.training import heap
+
+heap.keep_freed_memory()
+trimmer, process = heap.Trimmer(), psutil.Process()
+for shape in "aaabaa":
+    len(b"x" * 200_000_000)
+    before = process.memory_info().rss
+    trimmer.before_pass(shape)
+    print("released" if before - process.memory_info().rss > 100_000_000 else "kept")
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap is tuned")
+def test_pages_go_back_only_around_a_new_shape():
+    output = processes.run("-c", _PROGRAM).stdout
+    assert output.split() == ["released", "released", "kept", "released", "released", "kept"]
