@@ -3,12 +3,15 @@
 import codecs
 import contextlib
 import json
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from bert_recipe.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _BYTE_ORDER_MARKS = (
@@ -127,6 +130,32 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
     with replacing(path) as partial:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+@contextlib.contextmanager
+def locked(lock_file: str | os.PathLike[str], busy_message: str | None = None) -> Iterator[None]:
+    """Holds a lock on a local file, which is made if need be. The kernel releases it if the process dies.
+
+    If another holds the lock, this raises `UserError(busy_message)`, or waits if there is no message.
+    """
+    import filelock  # Slow to import, and most commands never need it.
+
+    path = Path(lock_file)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.open("a").close()
+    except OSError as error:
+        raise UserError(f"Cannot write to {path.parent}: {error.strerror}.") from None
+    # A soft lock would outlive a killed job, and keep its successor out.
+    lock = filelock.FileLock(path, blocking=busy_message is None, fallback_to_soft=False, thread_local=False)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(lock)
+        except filelock.Timeout:
+            raise UserError(busy_message) from None
+        except OSError as error:
+            logger.warning("%s cannot be locked (%s). Run only one job on it.", path.parent, error.strerror)
+        yield
 
 
 def cache_dir() -> Path:
