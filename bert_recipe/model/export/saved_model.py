@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from bert_recipe.model import bundle
 from bert_recipe.model.encoder import BertOutput
 from bert_recipe.model.export.companions import write_companions
 from bert_recipe.model.trained import TrainedModel
@@ -29,7 +30,9 @@ def write(model: TrainedModel, folder: Path) -> None:
 
     root = tf.Module()
     root.weights = [*model.bert.variables, *model.weights.values()]
-    tf.saved_model.save(root, str(folder), signatures)
+    with bundle.plainly_named_folder() as links:  # TensorFlow saves only under names that are UTF-8.
+        Path(links, "model").symlink_to(folder.resolve())
+        tf.saved_model.save(root, f"{links}/model", signatures)
     write_companions(model, model.config, folder)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
+from bert_recipe import files
 from bert_recipe.model.config import BertConfig
 from bert_recipe.model.head_info import HeadInfo
 
@@ -31,7 +31,7 @@ class Source(abc.ABC):
     def file(self, name: str) -> str | None:
         """The path of a file that comes with the weights, if there is one."""
         path = os.path.join(self.folder or "", name)
-        return path if tf.io.gfile.exists(path) else None
+        return path if files.exists(path) else None
 
     @abc.abstractmethod
     def config(self) -> BertConfig | None: ...

@@ -25,18 +25,18 @@ _ACCEPTED = "Give a checkpoint's prefix, a run's folder, a Hugging Face folder o
 def locate(name: str) -> Source:
     try:
         return _locate(os.path.expanduser(name))
-    except tf.errors.OpError as error:
-        raise UserError(f"Cannot read {name}: {error.message}") from None
+    except (OSError, tf.errors.OpError) as error:
+        raise UserError(f"Cannot read {name}: {error}") from None
 
 
 def _locate(path: str) -> Source:
-    if tf.io.gfile.isdir(path):
+    if bundle.is_folder(path):
         return _in_folder(path) or _refuse_folder(path)
     for prefix in (path, _CHECKPOINT_SUFFIX.sub("", path)):
-        if tf.io.gfile.exists(f"{prefix}.index"):
+        if files.exists(f"{prefix}.index"):
             return CheckpointSource(prefix)
     folder, filename = os.path.split(path)
-    if tf.io.gfile.exists(path):
+    if files.exists(path):
         if filename.endswith(".safetensors"):
             is_shard = re.search(r"-\d+-of-\d+\.", filename)
             return huggingface.SafetensorsSource(path, folder, None if is_shard else filename)
@@ -54,7 +54,7 @@ def _in_folder(folder: str) -> Source | None:
         steps = sorted({*steps, *_step_that_lost_its_index(folder)})
         earlier = bundle.prefix_for(folder, steps[-2]) if len(steps) > 1 else None
         return CheckpointSource(bundle.prefix_for(folder, steps[-1]), earlier)
-    if {huggingface.WEIGHTS_NAME, huggingface.SHARD_INDEX_NAME}.intersection(_names(folder)):
+    if {huggingface.WEIGHTS_NAME, huggingface.SHARD_INDEX_NAME}.intersection(bundle.names_in(folder)):
         return huggingface.SafetensorsSource(folder, folder)
     prefixes = _prefixes(folder)
     return CheckpointSource(os.path.join(folder, prefixes[0])) if len(prefixes) == 1 else None
@@ -62,7 +62,7 @@ def _in_folder(folder: str) -> Source | None:
 
 def _step_that_lost_its_index(folder: str) -> list[int]:
     """The state file names a checkpoint only once it is whole, so its data alone is a sign of damage."""
-    names = _names(folder)
+    names = bundle.names_in(folder)
     state = files.read_bytes(os.path.join(folder, "checkpoint")) if "checkpoint" in names else b""
     listed = map(int, re.findall(rb'^model_checkpoint_path: .*model\.ckpt-(\d+)"', state))
     return [step for step in listed if any(name.startswith(f"model.ckpt-{step}.data") for name in names)]
@@ -71,9 +71,9 @@ def _step_that_lost_its_index(folder: str) -> list[int]:
 def _refuse_folder(folder: str) -> NoReturn:
     if prefixes := _prefixes(folder):
         raise UserError(f"{folder} holds several checkpoints. Name one of them: {', '.join(prefixes)}.")
-    names = _names(folder)
+    names = bundle.names_in(folder)
     children = [os.path.join(folder, name) for name in names if name != "variables" and name[0] != "."]
-    if inner := [child for child in children if tf.io.gfile.isdir(child) and _in_folder(child)]:
+    if inner := [child for child in children if bundle.is_folder(child) and _in_folder(child)]:
         raise UserError(f"There is no checkpoint in {folder} itself. Did you mean {' or '.join(inner[-3:])}?")
     for name in names:
         if name != "training_args.bin" and (advice := _advice(name)):
@@ -81,14 +81,9 @@ def _refuse_folder(folder: str) -> NoReturn:
     raise UserError(f"There is no checkpoint in {folder}. {_ACCEPTED}")
 
 
-def _names(folder: str) -> list[str]:
-    names = tf.io.gfile.listdir(folder) if tf.io.gfile.isdir(folder) else []
-    return sorted(name.rstrip("/") for name in names)
-
-
 def _prefixes(folder: str) -> list[str]:
     # Passes over the "._" twins that macOS adds to archives, and what a resumed run has set aside.
-    indexes = (name for name in _names(folder) if not name.startswith((".", "damaged-")))
+    indexes = (name for name in bundle.names_in(folder) if not name.startswith((".", "damaged-")))
     return [name.removesuffix(".index") for name in indexes if name.endswith(".index")]
 
 

@@ -1,14 +1,9 @@
 """Weights in a name-based TensorFlow checkpoint: Google's, NVIDIA's or ours."""
 
-import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterator
 
-import numpy as np
-
-from bert_recipe.errors import UserError
 from bert_recipe.model import bundle
 from bert_recipe.model.config import BertConfig
 from bert_recipe.model.head_info import HEAD_NAME, HEAD_SCOPES, HeadInfo
@@ -34,14 +29,15 @@ class CheckpointSource(Source):
         return HeadInfo.from_json_file(path) if path else None
 
     def tensors(self) -> dict[str, StoredTensor]:
-        with self._explaining_damage():
-            stored = bundle.Bundle(self.name)
+        # Falling back unasked would pass older weights off as the run's result.
+        other = f", or name the one before it: {self._earlier}" if self._earlier else "."
+        stored = bundle.Bundle(self.name, remedy=f" Restore its .index and .data files{other}")
         tensors = {}
         for name, shape in stored.shapes.items():
             if shape and not _OPTIMIZER_STATE.fullmatch(name):
                 # Where the original trained a float16 variable, it kept the float32 master beside it.
                 master = f"{name}/shadow" if f"{name}/shadow" in stored else name
-                read = functools.partial(self._read, stored, master)
+                read = functools.partial(stored.__getitem__, master)
                 tensors[_KERAS_LAYER_NORM.sub("/LayerNorm/", name)] = StoredTensor(name, shape, read)
         if self._has_unscoped_tagger(stored):
             for name in tensors.keys() & {"output_weights", "output_bias"}:
@@ -53,16 +49,3 @@ class CheckpointSource(Source):
         if head := self.head():
             return head.kind == "token_classification"
         return "output_weights/adam_m" in stored and "bert/pooler/dense/kernel/adam_m" not in stored
-
-    def _read(self, stored: bundle.Bundle, name: str) -> np.ndarray:
-        with self._explaining_damage():
-            return stored[name]
-
-    @contextlib.contextmanager
-    def _explaining_damage(self) -> Iterator[None]:
-        try:
-            yield
-        except bundle.DamagedCheckpoint as error:
-            # Falling back unasked would pass older weights off as the run's result.
-            other = f", or name the one before it: {self._earlier}" if self._earlier else "."
-            raise UserError(f"{error} Restore its .index and .data files{other}") from None
