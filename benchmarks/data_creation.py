@@ -21,10 +21,9 @@ import psutil
 
 from benchmarks import peer_environments
 from bert_recipe.data import tfrecord
-from bert_recipe.data.corpus.documents import read_documents
-from bert_recipe.data.corpus.sentences import split_sentences
+from bert_recipe.data.corpus.documents import find_sources, read_documents
+from bert_recipe.data.corpus.layouts import split_sentences
 from bert_recipe.data.corpus.settings import Corpus
-from bert_recipe.data.corpus.sources import find_sources
 from bert_recipe.data.vocabulary import load_vocab
 
 CORES = 2

@@ -11,9 +11,9 @@ from benchmarks.launching import REPO, pretraining_command
 from benchmarks.timing import Timing, time_updates
 from bert_recipe.data.corpus.sample import make_sample_records
 from bert_recipe.data.corpus.settings import RecordSettings
-from bert_recipe.data.examples import parse_example
 from bert_recipe.data.order import ShuffledOrder
 from bert_recipe.data.records import RecordSet, find_record_files
+from bert_recipe.data.tfrecord import parse_example
 from bert_recipe.model.config import BertConfig
 
 _SEED = 12345

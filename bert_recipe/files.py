@@ -1,78 +1,116 @@
-"""Small files, read as people save them and written so that a crash leaves the old or the new one."""
+"""Paths, local or remote, and small files that are read as people save them and replaced in one step."""
 
 import codecs
 import contextlib
+import glob
 import json
 import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+
+from charset_normalizer.utils import identify_sig_or_bom
 
 from bert_recipe.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_REMOTE_BLOCK_BYTES = 1 << 18  # Records are read in short stretches, so a longer read-ahead is wasted.
 
 
 def is_remote(path: str | os.PathLike[str]) -> bool:
-    """Whether `path` names one of TensorFlow's file systems, such as `gs://`."""
+    """Whether `path` is a URL, such as `gs://bucket/records`."""
     return "://" in os.fspath(path)
 
 
-def detect_encoding(head: bytes, default: str = "utf-8") -> str:
-    """The encoding that a byte-order mark at the start of `head` declares, else `default`."""
-    return next((name for mark, name in _BYTE_ORDER_MARKS if head.startswith(mark)), default)
+def canonical(path: str) -> str:
+    """The same string for each way of spelling one path."""
+    return path.rstrip("/") if is_remote(path) else os.path.realpath(path)
 
 
-def read_bytes(path: str | os.PathLike[str]) -> bytes:
-    if is_remote(path):
-        import tensorflow as tf  # Takes seconds, which tools that work on local text should not pay.
+@contextlib.contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[Any]:
+    """Reports a failure to read `path` as a UserError. Gives its fsspec file system, or None if it is local.
 
-        try:
-            with tf.io.gfile.GFile(path, "rb") as file:
-                return file.read()
-        except tf.errors.OpError as error:
-            raise UserError(f"Cannot read {path}: {error.message}") from None
+    Unlike `fsspec.open`, a file system's methods take no name for a pattern or for a chain of URLs.
+    """
+    # Each remote back end has its own kinds of error.
+    failures = Exception if is_remote(path) else OSError
     try:
-        return Path(path).read_bytes()
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+        if is_remote(path):
+            import fsspec  # Slow to import, and most runs never need it.
+
+            yield fsspec.url_to_fs(os.fspath(path).partition("::")[0])[0]
+        else:
+            yield None
+    except UserError:
+        raise
+    except failures as error:
+        if isinstance(error, ImportError):
+            extra = os.fspath(path).partition("://")[0]
+            raise UserError(f"Cannot read {path}: {error}. Run: pip install 'fsspec[{extra}]'") from None
+        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or repr(error)}.") from None
+
+
+@contextlib.contextmanager
+def open_binary(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    with (
+        reading(path) as remote,
+        remote.open(path, block_size=_REMOTE_BLOCK_BYTES) if remote else open(path, "rb") as file,
+    ):
+        yield file
+
+
+def read_bytes(path: str | os.PathLike[str], limit: int = -1) -> bytes:
+    with open_binary(path) as file:
+        return file.read(limit)
 
 
 def exists(path: str) -> bool:
-    if not is_remote(path):
-        return os.path.exists(path)
-    import tensorflow as tf
-
-    try:
-        return tf.io.gfile.exists(path)
-    except tf.errors.OpError as error:
-        raise UserError(f"Cannot read {path}: {error.message}") from None
+    with reading(path) as remote:
+        return (remote or os.path).exists(path)
 
 
-def decode(raw: bytes, encoding: str, path: object, advice: str = "Save the file as UTF-8.") -> str:
-    """The text of the file `path`, with every line ending as "\\n"."""
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: not valid {encoding.removesuffix('-sig')}. {advice}") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def is_folder(path: str) -> bool:
+    with reading(path) as remote:
+        return (remote or os.path).isdir(path)
+
+
+def expand(pattern: str) -> list[str]:
+    """The paths that match, sorted. The part of `pattern` that exists is a plain name, such as `run[1]`."""
+    if exists(pattern):
+        return [pattern]
+    folder = os.path.dirname(pattern)
+    while os.path.basename(folder) and not exists(folder):
+        folder = os.path.dirname(folder)
+    return matches_in(folder, pattern.removeprefix(folder).lstrip("/"))
+
+
+def matches_in(folder: str, pattern: str) -> list[str]:
+    with reading(folder) as remote:
+        if remote:
+            root = remote._strip_protocol(folder)
+            names = [name.removeprefix(root) for name in remote.glob(f"{glob.escape(root)}/{pattern}")]
+        else:
+            names = glob.glob(pattern, root_dir=folder or None, recursive=True)
+    return sorted(os.path.join(folder, name.lstrip("/")) for name in names)
+
+
+def encoding_of(head: bytes, named: str = "utf-8") -> str:
+    """The encoding that a byte-order mark at the start of `head` declares, or else the `named` one."""
+    return codecs.lookup(identify_sig_or_bom(head)[0] or named).name
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """A whole Unicode file, without its byte-order mark."""
+    """A whole Unicode file, without its byte-order mark and with every line ending as "\\n"."""
     raw = read_bytes(path)
-    return decode(raw, detect_encoding(raw), path)
+    try:
+        text = raw.decode(encoding := encoding_of(raw))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: not valid {encoding}. Save the file as UTF-8.") from None
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:
@@ -84,19 +122,6 @@ def parse_json(text: str, path: object) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
-
-
-def parse_json_line(line: str, place: str) -> dict[str, Any]:
-    try:
-        record, fault = json.loads(line, strict=False), "not a JSON object"
-    except (ValueError, RecursionError) as error:
-        record, fault = None, f"not valid JSON ({getattr(error, 'msg', error)})"
-    if not isinstance(record, dict):
-        raise UserError(
-            f"{place}: {fault}. JSON Lines has one whole object on each line. Mend the line, or convert a "
-            "JSON array with jq -c '.[]'."
-        )
-    return record
 
 
 def sync(path: str | os.PathLike[str]) -> None:

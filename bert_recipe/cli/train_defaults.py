@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from bert_recipe.data.corpus.sources import find_sources
+from bert_recipe.data.corpus.documents import find_sources
 from bert_recipe.data.manifest import Manifest
 from bert_recipe.distributed.install.toolchain import has_gpu
 from bert_recipe.errors import UserError

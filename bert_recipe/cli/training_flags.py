@@ -6,7 +6,7 @@ from typing import Any
 
 from bert_recipe.cli import optimizer_flags
 from bert_recipe.cli.flags import Flags
-from bert_recipe.data.packing import MAX_SHAPES
+from bert_recipe.data.batch import MAX_SHAPES
 from bert_recipe.distributed import launcher
 from bert_recipe.errors import UserError
 from bert_recipe.training.config import TrainingConfig

@@ -11,10 +11,6 @@ import numpy as np
 __all__ = ["Example"]
 
 
-def _nothing() -> np.ndarray:
-    return np.zeros(0, np.int32)
-
-
 @dataclasses.dataclass(frozen=True)
 class Example:
     """One sequence without padding. Its first token, `[CLS]`, is always read by the model's heads."""
@@ -24,8 +20,8 @@ class Example:
     # A number or a fixed-size array; every example of a dataset has the same kind.
     label: Any = 0
     # The tokens whose final states the task reads, such as the masked ones, and a label for each.
-    positions: np.ndarray = dataclasses.field(default_factory=_nothing)
-    position_labels: np.ndarray = dataclasses.field(default_factory=_nothing)
+    positions: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int32))
+    position_labels: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int32))
 
 
 class Dataset(Protocol):

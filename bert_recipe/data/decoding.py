@@ -1,36 +1,42 @@
-"""Finds the text in a file's bytes, whatever their compression and encoding."""
+"""The lines of a text file as people save it: compressed or not, in any encoding, with any line ends."""
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
+import json
+import logging
 import os
 import re
-import zlib
-from collections.abc import Callable
-from typing import Any
+import unicodedata
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
+
+from xopen import xopen
 
 from bert_recipe import files
 from bert_recipe.data import tfrecord
+from bert_recipe.data.corpus.settings import MAX_DOCUMENT_CHARACTERS
 from bert_recipe.errors import UserError
 
-HEAD_BYTES = 1 << 16
+logger = logging.getLogger(__name__)
+
+Line = tuple[int, str]  # Its number, from 1, and its text without the space around it.
+
 JSON_LINES = (".jsonl", ".ndjson")
-ENCODING_ADVICE = "Save the file as UTF-8, or name its encoding, such as --encoding=cp1252."
-READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
-_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
-    rb"\xfd7zXZ": lzma.open,
-}
+_HEAD_BYTES = 1 << 16
 _OTHER_FORMATS = {
     rb"PK\x03\x04": "a zip archive or an Office document. Unpack it, or save it as plain text",
-    rb"\x28\xb5\x2f\xfd": "compressed with zstd. Decompress it, or use gzip, bz2 or xz",
     rb".{257}ustar(\x00|  \x00)": "a tar archive. Unpack it",
     rb"%PDF-": "a PDF. Extract its text",
     rb"\{\\rtf": "in Rich Text Format. Save it as plain text",
 }
+_OTHER_TABLES = {
+    **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "a workbook. Save the sheet as CSV"),
+    ".parquet": "Parquet. Convert it to JSON Lines",
+}
+# A decoder works ahead of the line being read, so its own error could not tell the line. This handler
+# leaves a character that no valid text decodes to, and the line is found by that.
+_UNDECODABLE = "\udfff"
+codecs.register_error("bert_recipe.mark", lambda error: (_UNDECODABLE, error.end))
 
 
 class NotTextError(UserError):
@@ -38,56 +44,87 @@ class NotTextError(UserError):
 
 
 def extension(path: str) -> str:
-    """In lower case, and that of the contents if the file is compressed."""
-    return os.path.splitext(re.sub(r"\.(gz|bz2|xz)$", "", path.lower()))[1]
+    """The file's extension in lower case. For `a.jsonl.gz` it is `.jsonl`."""
+    return os.path.splitext(re.sub(r"\.(gz|bz2|xz|zst)$", "", path.lower()))[1]
 
 
-def decompress(file: io.BufferedReader) -> io.BufferedReader:
-    for magic, open_compressed in _DECOMPRESSORS.items():
-        if re.match(magic, file.peek(HEAD_BYTES)):
-            return io.BufferedReader(open_compressed(file), HEAD_BYTES)
-    return file
+def numbered_lines(file: BinaryIO, path: str, encoding: str) -> Iterator[Line]:
+    """Streams a file of any size."""
+    for number, line in enumerate(_decode(file, path, encoding, MAX_DOCUMENT_CHARACTERS + 2), 1):
+        if len(line) > MAX_DOCUMENT_CHARACTERS + 1:
+            raise document_too_long(f"{path}, line {number}")
+        # Files joined end to end have byte-order marks inside. DOS ends a file with Ctrl-Z.
+        yield number, line.strip().strip("\ufeff\x1a").strip()
 
 
-def find_encoding(sample: bytes, path: str, requested: str) -> str:
-    """The encoding of a file that starts with `sample`. Raises `NotTextError` if it has none."""
-    for magic, kind in _OTHER_FORMATS.items():
-        if re.match(magic, sample, re.DOTALL):
-            raise NotTextError(f"{path} is {kind}.")
-    encoding = _choose_encoding(sample, requested)
-    if _is_binary(sample[:HEAD_BYTES], encoding):
-        raise NotTextError(f"{path} is not text. If it is, name its encoding, such as --encoding=utf-16-le.")
-    return encoding
+def read_lines(path: str, encoding: str = "utf-8", *, compose_accents: bool = True) -> list[str]:
+    """All lines of a labelled file. They keep their tabs, which at a line's edge stand for empty cells."""
+    if kind := _OTHER_TABLES.get(extension(path)):
+        raise UserError(f"{path} is {kind}.")
+    with files.open_binary(path) as file:
+        text = "".join(line.lstrip("\ufeff") for line in _decode(file, path, encoding))
+    if compose_accents:  # macOS stores them apart, and a cased vocabulary knows only the composed letters.
+        text = unicodedata.normalize("NFC", text)
+    return text.replace("\0", "").rstrip("\x1a").split("\n")
 
 
-def read_text(path: str, encoding: str) -> str:
-    """A whole file. `encoding` applies only if it is not Unicode, so that one run may mix both kinds."""
+def json_objects(lines: Iterable[Line], path: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Parses JSON Lines, and yields each object with the number of its line."""
+    for number, line in lines:
+        if not line.strip():
+            continue
+        try:
+            record, fault = json.loads(line, strict=False), "not a JSON object"
+        except (ValueError, RecursionError) as error:
+            record, fault = None, f"not valid JSON ({getattr(error, 'msg', error)})"
+        if not isinstance(record, dict):
+            raise UserError(
+                f"{path}, line {number}: {fault}. JSON Lines has one whole object on each line. Mend the "
+                "line, or convert a JSON array with jq -c '.[]'."
+            )
+        yield number, record
+
+
+def document_too_long(place: str) -> UserError:
+    return UserError(
+        f"{place}: this document has over {MAX_DOCUMENT_CHARACTERS:,} characters, which is the limit. "
+        "Put a blank line between documents, or pass --document_end=line if each line is one."
+    )
+
+
+def _decode(file: Any, path: str, named_encoding: str, max_line_length: int = -1) -> Iterator[str]:
+    number = 0
     try:
-        raw = decompress(io.BufferedReader(io.BytesIO(files.read_bytes(path)))).read()
-    except READ_ERRORS as error:
-        raise UserError(f"Cannot read {path}: {error}. Get a whole copy of it.") from None
-    return files.decode(raw, find_encoding(raw, path, encoding), path, ENCODING_ADVICE)
+        # The wrapper has no name, so xopen goes by the contents. A browser may unpack a.gz and keep its name.
+        content: Any = xopen(io.BufferedRWPair(file, io.BytesIO()), "rb", threads=0)  # type: ignore[call-overload]
+        content = io.BufferedReader(content, _HEAD_BYTES)
+        encoding = files.encoding_of(head := content.peek(_HEAD_BYTES), named_encoding)
+        _check_is_text(head, path, encoding)
+        with io.TextIOWrapper(content, encoding, errors="bert_recipe.mark") as text:
+            while line := text.readline(max_line_length):
+                number += 1
+                if _UNDECODABLE in line:
+                    raise UserError(
+                        f"{path}, line {number}: not valid {encoding}. Save the file as UTF-8, or name its "
+                        "encoding, such as --encoding=cp1252."
+                    )
+                yield line
+    except UserError:
+        raise
+    except Exception as error:  # Each decompressor has its own kinds of error.
+        raise UserError(
+            f"Cannot read {path} beyond line {number}: {error}. Get a whole copy of it."
+        ) from None
 
 
-def _is_binary(head: bytes, encoding: str) -> bool:
-    """A stray zero byte, or text in the wrong encoding, does not make a file binary."""
+def _check_is_text(head: bytes, path: str, encoding: str) -> None:
+    for magic, kind in _OTHER_FORMATS.items():
+        if re.match(magic, head, re.DOTALL):
+            raise NotTextError(f"{path} is {kind}.")
+    # A stray zero byte, or text in the wrong encoding, does not make a file binary.
     text = head.decode(encoding, "replace")
     garbage = text.count("\0") + text.count("\ufffd")
-    return tfrecord.is_header(head) or ("\0" in text and garbage > max(len(text) / 20, 3))
-
-
-def _choose_encoding(sample: bytes, requested: str) -> str:
-    """What the bytes prove outranks `requested`."""
-    if declared := files.detect_encoding(sample, default=""):
-        return declared
-    if codecs.lookup(requested).name.startswith(("utf-16-", "utf-32-")):
-        return requested
-    # In UTF-16 the spaces and line ends of any script put zero bytes on one side of the pairs.
-    even, odd = sample[::2].count(0), sample[1::2].count(0)
-    if max(even, odd) > max(len(sample) / 50, 10 * min(even, odd), 3):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    try:
-        is_utf8 = not codecs.getincrementaldecoder("utf-8")().decode(sample).isascii()
-    except UnicodeDecodeError:
-        is_utf8 = False
-    return "utf-8" if is_utf8 else requested
+    if tfrecord.is_header(head) or ("\0" in text and garbage > max(len(text) / 50, 3)):
+        raise NotTextError(f"{path} is not text. If it is, name its encoding, such as --encoding=utf-16-le.")
+    if encoding != "utf-8" and not head.isascii() and "\ufffd" not in head.decode(errors="replace")[:-1]:
+        logger.warning("%s is read as %s, but looks like UTF-8. Check --encoding.", path, encoding)

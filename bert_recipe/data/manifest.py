@@ -1,6 +1,7 @@
-"""What a folder of records holds and how it was made. It is written last, so it also marks the folder whole.
+"""What a folder of records holds and how it was made.
 
-The layout is `manifest.json`, `vocab.txt`, and a folder of shards for each split.
+The folder has `manifest.json`, `vocab.txt` and a folder of shards for each split. The manifest is written
+last, so its presence shows that the folder is complete.
 """
 
 import dataclasses
@@ -31,6 +32,9 @@ class SplitSummary:
     shards: dict[str, int]  # File name -> records.
 
 
+Summaries = dict[str, SplitSummary]  # By the name of the split.
+
+
 @dataclasses.dataclass(frozen=True)
 class Manifest:
     folder: str  # Where it was found. Not stored, so the folder can be moved.
@@ -43,7 +47,7 @@ class Manifest:
     short_seq_prob: float
     dupe_factor: int
     random_seed: int
-    splits: dict[str, SplitSummary]
+    splits: Summaries
 
     @property
     def path(self) -> str:
@@ -59,17 +63,17 @@ class Manifest:
         files.write_atomically(self.path, json.dumps(content, indent=2) + "\n")
 
     def check(self, paths_with_record_counts: Mapping[str, int]) -> None:
-        """Refuses a shard with another count than it was written with, and warns of absent or alien ones.
+        """Refuses a shard whose record count has changed, and warns of missing or unlisted shards.
 
         Paths outside this manifest's folders are passed over.
         """
         by_folder: dict[str, dict[str, int]] = {}
         for path, count in paths_with_record_counts.items():
             folder, name = os.path.split(path)
-            by_folder.setdefault(_canonical(folder), {})[name] = count
+            by_folder.setdefault(files.canonical(folder), {})[name] = count
         for split, summary in self.splits.items():
             folder = os.path.join(self.folder, split)
-            if given := by_folder.get(_canonical(folder)):
+            if given := by_folder.get(files.canonical(folder)):
                 self._check_folder(folder, given, summary.shards)
 
     def _check_folder(self, folder: str, given: Mapping[str, int], listed: Mapping[str, int]) -> None:
@@ -81,8 +85,8 @@ class Manifest:
                 )
         if missing := sorted(listed.keys() - given.keys()):
             logger.warning(
-                "%d of the %d shards that %s lists for %s are missing or left out, such as %s.",
-                *(len(missing), len(listed), self.path, folder, missing[0]),
+                f"{len(missing)} of the {len(listed)} shards that {self.path} lists for {folder} are missing "
+                f"or left out, such as {missing[0]}."
             )
         if unlisted := sorted(given.keys() - listed.keys()):
             logger.warning(
@@ -94,14 +98,12 @@ class Manifest:
 def find_manifest(record_file_or_folder: str | os.PathLike[str]) -> Manifest | None:
     """The manifest for a shard, a split's folder or the folder above it. Records need not have one."""
     path = os.fspath(record_file_or_folder)
-    if files.is_remote(path):
-        folder = os.path.dirname(path) if path.endswith(".tfrecord") else path.rstrip("/")
-    else:
-        folder = _canonical(os.path.dirname(path) if os.path.isfile(path) else path)
+    is_file = path.endswith(".tfrecord") if files.is_remote(path) else os.path.isfile(path)
+    folder = files.canonical(os.path.dirname(path) if is_file else path)
     parent, split = os.path.split(folder)
     if split in SPLIT_NAMES and (manifest := read_manifest(parent)) and split in manifest.splits:
         return manifest
-    return None if os.path.isfile(path) else read_manifest(folder)
+    return None if is_file else read_manifest(folder)
 
 
 def read_manifest(folder: str | os.PathLike[str]) -> Manifest | None:
@@ -128,7 +130,3 @@ def _build(cls: Any, content: Mapping[str, Any]) -> Any:
         if not isinstance(content[field.name], kind):
             raise KeyError(field.name)
     return cls(**{field.name: content[field.name] for field in fields})
-
-
-def _canonical(folder: str) -> str:
-    return folder.rstrip("/") if files.is_remote(folder) else os.path.realpath(folder)

@@ -68,9 +68,7 @@ class Masker:
         order = rng.permuted(flat_positions, axis=1)
         sizes = np.bincount(words[is_text], minlength=batch * width)[order]  # 0 where no word starts.
 
-        quota = np.clip(np.rint(lengths[:, None] * self._masked_lm_prob), 1, self._max_predictions).astype(
-            int
-        )
+        quota = np.rint(lengths[:, None] * self._masked_lm_prob).astype(int).clip(1, self._max_predictions)
         is_chosen = np.zeros(batch * width, bool)
         while (sizes := sizes * (sizes <= quota)).any():
             taken = sizes * (sizes.cumsum(axis=1) <= quota)

@@ -1,8 +1,6 @@
-"""The order of training examples: a pure function of the dataset's size and the seed.
+"""Random orders that depend on their keys alone. NumPy's generators may change between its releases.
 
-Each epoch permutes blocks of neighbouring examples, then shuffles the examples within each pool of blocks.
-Reads stay local, and any place in the stream is reached without replaying what came before it.
-Checkpoints store a place in this stream, so its constants and its hash are part of their format.
+Checkpoints store a place in `ShuffledOrder`, so its constants and the hash are part of their format.
 """
 
 import functools
@@ -12,6 +10,7 @@ import numpy as np
 
 EXAMPLES_PER_BLOCK = 64
 BLOCKS_PER_POOL = 256
+_FEISTEL_ROUNDS = 8
 _POOL_SIZE = EXAMPLES_PER_BLOCK * BLOCKS_PER_POOL
 
 
@@ -23,16 +22,38 @@ def _scramble(values: np.ndarray) -> np.ndarray:
     return values ^ (values >> np.uint64(31))
 
 
-def _permutation(size: int, *keys: int) -> np.ndarray:
-    """NumPy's own generators may change between its releases, which would change a resumed run."""
+def _hash(values: np.ndarray, *keys: int) -> np.ndarray:
     state = np.zeros(1, np.uint64)
     for key in keys:
-        state = _scramble(state ^ np.uint64(key))
-    return np.argsort(_scramble(_scramble(np.arange(size, dtype=np.uint64)) ^ state))
+        state = _scramble(state ^ np.uint64(key % 2**64))
+    return _scramble(_scramble(values.astype(np.uint64)) ^ state)
+
+
+def permute(indices: np.ndarray, size: int, *keys: int) -> np.ndarray:
+    """Where the permutation of `range(size)` that `keys` select sends `indices`. `size` costs no memory.
+
+    A Feistel network permutes the numbers below a power of four. Applying it again to any result that is out
+    of range ("cycle walking") narrows that to a permutation of `range(size)`.
+    """
+    half_bits = max((size.bit_length() + 1) // 2, 4)  # Narrower halves mix badly.
+    round_keys = _hash(np.arange(_FEISTEL_ROUNDS), *keys)
+    values = indices.astype(np.uint64)
+    pending = np.arange(len(values))
+    while len(pending):
+        left, right = np.divmod(values[pending], 1 << half_bits)
+        for round_key in round_keys:
+            left, right = right, left ^ (_scramble(right ^ round_key) >> (64 - half_bits))
+        values[pending] = (left << half_bits) | right
+        pending = pending[values[pending] >= size]
+    return values.astype(np.int64)
 
 
 class ShuffledOrder:
-    """An endless stream of example numbers, in which each epoch holds every example once."""
+    """An endless stream of example numbers, in which each epoch holds every example once.
+
+    Each epoch shuffles blocks of neighbouring examples, then the examples within each pool of blocks. So
+    reads stay close together, and any place in the stream is reached without replaying what came before.
+    """
 
     def __init__(self, size: int, seed: int) -> None:
         self._size = size
@@ -52,11 +73,12 @@ class ShuffledOrder:
             yield int(self._pool(epoch, pool)[within]), epoch
 
     def _shuffle_blocks(self, epoch: int) -> tuple[np.ndarray, int]:
-        blocks = _permutation(-(-self._size // EXAMPLES_PER_BLOCK), self._seed, epoch)
+        """The blocks in this epoch's order, and the pool that holds the short one."""
+        blocks = _hash(np.arange(-(-self._size // EXAMPLES_PER_BLOCK)), self._seed, epoch).argsort()
         return blocks, int(blocks.argmax()) // BLOCKS_PER_POOL
 
     def _shuffle_pool(self, epoch: int, pool: int) -> np.ndarray:
         blocks = self._blocks(epoch)[0][pool * BLOCKS_PER_POOL : (pool + 1) * BLOCKS_PER_POOL]
         members = (blocks[:, None] * EXAMPLES_PER_BLOCK + np.arange(EXAMPLES_PER_BLOCK)).ravel()
         members = members[members < self._size]
-        return members[_permutation(len(members), self._seed, epoch, pool)]
+        return members[_hash(np.arange(len(members)), self._seed, epoch, pool).argsort()]

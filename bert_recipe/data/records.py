@@ -1,26 +1,40 @@
-"""A set of record files as one numbered sequence of payloads."""
+"""Record files as a numbered sequence of pre-training examples, checked against the model.
+
+An index says where each block of records starts in a file, so that any record can be read at once.
+"""
 
 import bisect
+import contextlib
+import dataclasses
 import functools
-import glob
 import hashlib
 import itertools
+import json
 import logging
 import os
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bert_recipe import files
 from bert_recipe.data import order, tfrecord
-from bert_recipe.data.index import RECORDS_PER_BLOCK, FileIndex, load_index
-from bert_recipe.distributed import watchdog
+from bert_recipe.data.dataset import Example
+from bert_recipe.data.masking import Masker
 from bert_recipe.distributed.world import World
 from bert_recipe.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+Features = dict[str, np.ndarray]
+
+TOKEN_FEATURES = ("input_ids", "input_mask", "segment_ids")
+PREDICTION_FEATURES = ("masked_lm_positions", "masked_lm_ids", "masked_lm_weights")
+_LABEL = "next_sentence_labels"
+FEATURES = (*TOKEN_FEATURES, *PREDICTION_FEATURES, _LABEL)
+_RECORDS_PER_BLOCK = 64
+_INDEX_FOLDER = "index-v1"  # In the cache, since the records' own folder may be read-only.
 _COMPANION_NAME = re.compile(
     r"^(readme|licen[cs]e|notice|checksums?|(md5|sha\d+)sums?|_success$|thumbs\.db$|desktop\.ini$)"
     r"|\.(txt|md|rst|json|ya?ml|log|csv|tsv|sh|py|md5|sha\d+|crc|idx|index)$",
@@ -32,36 +46,55 @@ def find_record_files(sources: Iterable[str | os.PathLike[str]]) -> list[str]:
     """Expands files, folders and patterns, in the order given and by name within each."""
     found: dict[str, str] = {}
     for source in map(str, sources):
-        paths = [path for path in sorted(_expand(source)) if not _is_companion(path)]
-        if not paths:
+        if not (paths := _files_at(source)):
             raise UserError(f"No record files found at {source}. Give a folder, a file or a pattern.")
         for path in paths:
-            found.setdefault(path if files.is_remote(path) else os.path.realpath(path), path)
+            found.setdefault(files.canonical(path), path)
     return list(found.values())
 
 
-def _expand(source: str) -> list[str]:
-    if files.is_remote(source):
-        import tensorflow as tf
-
-        gfile = tf.io.gfile
-        try:
-            matches = gfile.glob(os.path.join(source, "*") if gfile.isdir(source) else source)
-        except tf.errors.OpError as error:
-            raise UserError(f"Cannot list {source}: {error.message}") from None
-        return [path for path in matches if not gfile.isdir(path)]
+def _files_at(source: str) -> list[str]:
     paths = []
-    for match in [source] if os.path.exists(source) else glob.glob(source):
-        paths += glob.glob(os.path.join(glob.escape(match), "*")) if os.path.isdir(match) else [match]
-    return [path for path in paths if not os.path.isdir(path)]
+    for match in files.expand(source):
+        paths += files.matches_in(match, "*") if files.is_folder(match) else [match]
+    return sorted(path for path in paths if not files.is_folder(path) and not _is_companion(path))
 
 
 def _is_companion(path: str) -> bool:
-    """Whether this is one of the files that people keep beside their shards."""
-    if not _COMPANION_NAME.search(os.path.basename(path)):
-        return False
-    with tfrecord.open_binary(path) as file:
-        return not tfrecord.is_header(file.read(tfrecord.HEADER.size))
+    """Whether this is one of the files that people keep beside their shards, such as a README."""
+    is_named_so = _COMPANION_NAME.search(os.path.basename(path))
+    return bool(is_named_so) and not tfrecord.is_header(files.read_bytes(path, tfrecord.HEADER.size))
+
+
+class _Index(NamedTuple):
+    record_count: int
+    digest: str
+    block_offsets: list[int]
+
+
+def _load_index(path: str) -> _Index:
+    """The index of `path`, from the cache if the file has not changed since the index was made."""
+    with files.reading(path) as remote:
+        # Unlike the modification time, the change time cannot be preserved by a tool that rewrites the file.
+        version: Any = [remote.ukey(path)] if remote else [(stat := os.stat(path)).st_size, stat.st_ctime_ns]
+    key = hashlib.sha256(json.dumps([files.canonical(path), *version]).encode()).hexdigest()
+    cached = files.cache_dir() / _INDEX_FOLDER / f"{key}.json"
+    with contextlib.suppress(UserError, TypeError):
+        return _Index(**files.read_json(cached))
+    index = _scan(path)
+    with contextlib.suppress(UserError):  # Without a cache, the next run scans the file again.
+        files.write_atomically(cached, json.dumps(index._asdict()))
+    return index
+
+
+def _scan(path: str) -> _Index:
+    digest, offsets, count = hashlib.sha256(), [], 0
+    for offset, payload in tfrecord.read_records(path):
+        if count % _RECORDS_PER_BLOCK == 0:
+            offsets.append(offset)
+        digest.update(payload)
+        count += 1
+    return _Index(count, digest.hexdigest(), offsets)
 
 
 class RecordSet:
@@ -76,9 +109,9 @@ class RecordSet:
         if any(theirs != names for theirs in world.gather_json(names)):
             raise UserError(f"The ranks see different files at {', '.join(sources)}. Copy all to each host.")
         with world.failing_together():
-            mine = [vars(load_index(path, watchdog.beat)) for path in self.paths[world.rank :: world.size]]
+            mine = [_load_index(path) for path in self.paths[world.rank :: world.size]]
         shares = world.gather_json(mine)
-        indexes = [FileIndex(**shares[n % world.size][n // world.size]) for n in range(len(self.paths))]
+        indexes = [_Index(*shares[n % world.size][n // world.size]) for n in range(len(self.paths))]
 
         self.counts = {path: index.record_count for path, index in zip(self.paths, indexes, strict=True)}
         self.starts = [0, *itertools.accumulate(self.counts.values())]
@@ -88,7 +121,7 @@ class RecordSet:
             logger.warning("%s is empty.", path)
         self.fingerprint = hashlib.sha256("".join(i.digest for i in indexes).encode()).hexdigest()[:16]
         self._offsets = [np.array(index.block_offsets, np.int64) for index in indexes]
-        # A block of the shuffle can straddle two blocks of a file.
+        # The cache holds one pool of the training order, each of whose blocks may overlap two of a file's.
         self._block = functools.lru_cache(2 * order.BLOCKS_PER_POOL)(self._read_block)
 
     def __len__(self) -> int:
@@ -96,7 +129,7 @@ class RecordSet:
 
     def __getitem__(self, index: int) -> bytes:
         file, number = self._locate(index)
-        block, within = divmod(number, RECORDS_PER_BLOCK)
+        block, within = divmod(number, _RECORDS_PER_BLOCK)
         payloads = self._block(file, block)
         if within >= len(payloads):
             raise UserError(f"{self.paths[file]} has become shorter since it was indexed. Restore it.")
@@ -112,4 +145,118 @@ class RecordSet:
 
     def _read_block(self, file: int, block: int) -> list[bytes]:
         records = tfrecord.read_records(self.paths[file], int(self._offsets[file][block]))
-        return [payload for _, payload in itertools.islice(records, RECORDS_PER_BLOCK)]
+        return [payload for _, payload in itertools.islice(records, _RECORDS_PER_BLOCK)]
+
+
+class Limits(NamedTuple):
+    """What the model accepts, and what the flags promise."""
+
+    vocab_size: int
+    type_vocab_size: int
+    max_position_embeddings: int
+    max_seq_length: int | None = None
+    max_predictions_per_seq: int | None = None
+
+
+class PretrainingRecords:
+    """The records of Google's and NVIDIA's recipes as a `Dataset`."""
+
+    def __init__(self, records: RecordSet, limits: Limits, rank: int = 0, ranks: int = 1) -> None:
+        """Checks the first record of each of this rank's files. The rest are checked as they are read."""
+        self._records = records
+        self._limits = limits
+        self._masker: Masker | None = None
+        self.fingerprint = records.fingerprint
+        first = self._features(0)
+        self.max_length, self.max_positions = len(first["input_ids"]), len(first["masked_lm_ids"])
+        for flag, given, found in (
+            ("max_seq_length", limits.max_seq_length, self.max_length),
+            ("max_predictions_per_seq", limits.max_predictions_per_seq, self.max_positions),
+        ):
+            if given not in (None, found):
+                raise self._fault(
+                    0, f"it has {flag} {found}, but --{flag}={given}. Drop the flag, or correct it"
+                )
+        if self.max_length > limits.max_position_embeddings:
+            raise self._fault(
+                0,
+                f"it has {self.max_length} tokens, but the model's max_position_embeddings is "
+                f"{limits.max_position_embeddings}. Use shorter records or another config",
+            )
+        for start in sorted(set(records.starts) - {len(records)})[rank::ranks]:
+            self.read(start)
+
+    def mask_dynamically(self, masker: Masker, vocab_size: int, seed: int) -> None:
+        """From now on, each example is masked afresh in each epoch."""
+        self._masker, self._vocab_size, self._seed = masker, vocab_size, seed
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def read(self, index: int, epoch: int = 0) -> Example:
+        features = self._features(index)
+        self._check_sizes(index, features)
+        length = np.count_nonzero(features["input_mask"])
+        is_target = features["masked_lm_weights"] != 0
+        if not length or (features["input_mask"][:length] != 1).any():
+            raise self._fault(index, "its input_mask is not ones followed by zeros. Create the records again")
+        if (features["masked_lm_weights"][is_target] != 1).any():
+            raise self._fault(index, "its masked_lm_weights are not all 0 or 1. Create the records again")
+        example = Example(
+            token_ids=features["input_ids"][:length],
+            segment_ids=features["segment_ids"][:length],
+            label=features[_LABEL][0],
+            positions=features["masked_lm_positions"][is_target],
+            position_labels=features["masked_lm_ids"][is_target],
+        )
+        self._check_ranges(index, example)
+        return self._remask(example, self._masker, index, epoch) if self._masker else example
+
+    def _features(self, index: int) -> Features:
+        payload = self._records[index]
+        try:
+            features = tfrecord.parse_example(payload)
+        except ValueError as error:
+            raise self._fault(index, f"{error}. Give pre-training records") from None
+        for name in FEATURES:
+            dtype = np.dtype(np.float32 if name == "masked_lm_weights" else np.int64)
+            if name not in features or features[name].dtype != dtype:
+                raise self._fault(index, f"it has no {dtype} feature {name}. Give pre-training records")
+        return features
+
+    def _check_sizes(self, index: int, features: Features) -> None:
+        sizes = dict.fromkeys(TOKEN_FEATURES, self.max_length) | {_LABEL: 1}
+        for name in FEATURES:
+            if len(features[name]) != (size := sizes.get(name, self.max_positions)):
+                raise self._fault(
+                    index,
+                    f"it has {len(features[name])} {name}, but {self._records.describe(0)} sets the size at "
+                    f"{size}. Keep records of different lengths apart",
+                )
+
+    def _check_ranges(self, index: int, example: Example) -> None:
+        words, segments = self._limits.vocab_size, self._limits.type_vocab_size
+        for name, values, bound, source in (
+            ("input_ids", example.token_ids, words, "the model's vocab_size"),
+            ("masked_lm_ids", example.position_labels, words, "the model's vocab_size"),
+            ("segment_ids", example.segment_ids, segments, "the model's type_vocab_size"),
+            ("masked_lm_positions", example.positions, len(example.token_ids), "its length"),
+            (_LABEL, np.array([example.label]), 2, "the number of labels"),
+        ):
+            # Seen as unsigned, a negative value is too large as well.
+            if len(outside := values[values.view(np.uint64) >= bound]):
+                advice = "Use the config that matches the records" if "model" in source else "Create it again"
+                raise self._fault(index, f"its {name} hold {outside[0]}, but {source} is {bound}. {advice}")
+
+    def _remask(self, example: Example, masker: Masker, index: int, epoch: int) -> Example:
+        text = example.token_ids.copy()
+        text[example.positions] = example.position_labels
+        if text.max() >= self._vocab_size:
+            raise self._fault(
+                index, f"it holds id {text.max()}, but the vocabulary has {self._vocab_size} pieces"
+            )
+        token_ids, positions, labels = masker.mask(text, np.random.default_rng([self._seed, epoch, index]))
+        return dataclasses.replace(example, token_ids=token_ids, positions=positions, position_labels=labels)
+
+    def _fault(self, index: int, text: str) -> UserError:
+        return UserError(f"{self._records.describe(index)}: {text}.")

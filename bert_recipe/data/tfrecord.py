@@ -1,15 +1,18 @@
-"""The TFRecord container: length, checksum of the length, payload, checksum of the payload.
+"""The TFRecord format, without TensorFlow. A file is a series of records, each a `tf.train.Example`.
 
-TensorFlow's reader cannot seek to a record, and allocates whatever a header claims. This one can be
-started at any record, and needs no TensorFlow.
+A record is a length, a checksum of the length, the payload, and a checksum of the payload. TensorFlow's own
+reader cannot start at a given record, and it allocates whatever length a damaged header claims.
 """
 
+import functools
 import os
 import struct
 from collections.abc import Iterator
-from typing import IO
+from typing import Any
 
 import google_crc32c
+import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
 from bert_recipe import files
 from bert_recipe.errors import UserError
@@ -19,13 +22,21 @@ HEADER = struct.Struct("<QI")
 FOOTER = struct.Struct("<I")
 _COMPRESSION_MAGIC = {
     b"\x1f\x8b": "gzip",
-    b"\x78\x01": "zlib",
-    b"\x78\x9c": "zlib",
-    b"\x78\xda": "zlib",
+    **dict.fromkeys((b"\x78\x01", b"\x78\x9c", b"\x78\xda"), "zlib"),
     b"BZh": "bzip2",
     b"\xfd7zXZ": "xz",
     b"\x28\xb5\x2f\xfd": "zstd",
     b"PK\x03\x04": "zip",
+}
+_Field = descriptor_pb2.FieldDescriptorProto
+# The parts of TensorFlow's example.proto that are needed: each field's name, number, type and repetition.
+_SCHEMA: dict[str, list[tuple[str, int, Any, bool]]] = {
+    "Floats": [("value", 1, _Field.TYPE_FLOAT, True)],
+    "Integers": [("value", 1, _Field.TYPE_INT64, True)],
+    "Feature": [("floats", 2, "Floats", False), ("integers", 3, "Integers", False)],
+    "Entry": [("name", 1, _Field.TYPE_STRING, False), ("feature", 2, "Feature", False)],
+    "Features": [("entries", 1, "Entry", True)],
+    "Example": [("features", 1, "Features", False)],
 }
 
 
@@ -45,20 +56,9 @@ def is_header(head: bytes) -> bool:
     return len(head) >= HEADER.size and HEADER.unpack_from(head)[1] == _checksum(head[:8])
 
 
-def open_binary(path: str) -> IO[bytes]:
-    if files.is_remote(path):
-        import tensorflow as tf
-
-        return tf.io.gfile.GFile(path, "rb")
-    try:
-        return open(path, "rb")
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-
-
 def read_records(path: str | os.PathLike[str], offset: int = 0) -> Iterator[tuple[int, bytes]]:
     """Yields the offset and the verified payload of each record, from the one that starts at `offset`."""
-    with open_binary(os.fspath(path)) as file:
+    with files.open_binary(path) as file:
         file.seek(offset)
         while header := file.read(HEADER.size):
             if not is_header(header):
@@ -86,3 +86,32 @@ def _bad_header(path: str | os.PathLike[str], offset: int, header: bytes) -> Use
 
 def _damaged(path: str | os.PathLike[str], offset: int, fault: str) -> UserError:
     return UserError(f"{path} is damaged: the record at byte {offset:,} {fault}. Copy or create it again.")
+
+
+@functools.cache
+def _example_class() -> Any:
+    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
+    for name, fields in _SCHEMA.items():
+        described = file.message_type.add(name=name)
+        for field, number, kind, repeated in fields:
+            label = _Field.LABEL_REPEATED if repeated else _Field.LABEL_OPTIONAL
+            typed = {"type_name": f".{kind}"} if isinstance(kind, str) else {"type": kind}
+            described.field.add(name=field, number=number, label=label, **typed)
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+
+
+def parse_example(payload: bytes) -> dict[str, np.ndarray]:
+    """The int64 and float32 features of one example. Raises ValueError if `payload` is not one."""
+    try:
+        example = _example_class().FromString(payload)
+    except message.DecodeError:
+        raise ValueError("it is not a tf.train.Example") from None
+    arrays: dict[str, np.ndarray] = {}
+    for entry in example.features.entries:
+        if entry.feature.HasField("integers"):
+            arrays[entry.name] = np.array(entry.feature.integers.value, np.int64)
+        elif entry.feature.HasField("floats"):
+            arrays[entry.name] = np.array(entry.feature.floats.value, np.float32)
+    return arrays

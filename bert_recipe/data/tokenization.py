@@ -1,4 +1,4 @@
-"""BERT's tokenizer, assembled from `tokenizers` so that it gives the original's ids.
+"""BERT's tokenizer, assembled from `tokenizers` so that it gives the ids of Google's code.
 
 The library's ready-made BERT pipeline does not: it reads "[SEP]" in text as the special token, lowers
 a final sigma like any other, drops private-use characters, and knows only an old Unicode's punctuation.
@@ -36,7 +36,7 @@ class Encoding(NamedTuple):
 
 
 def replace_surrogates(text: str) -> str:
-    """Turns halves of a character, which JSON can hold and UTF-8 cannot, into one that BERT ignores."""
+    """Replaces lone surrogates, which JSON can hold and UTF-8 cannot, with a character that BERT drops."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 

@@ -13,8 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from bert_recipe import files
-from bert_recipe.data.corpus.lines import read_lines
-from bert_recipe.data.decoding import HEAD_BYTES
+from bert_recipe.data.decoding import numbered_lines
 from bert_recipe.data.labelled.framing import truncate
 from bert_recipe.data.tokenization import FullTokenizer
 from bert_recipe.data.vocabulary import CLS, SEP
@@ -89,12 +88,9 @@ def _fit_to_model(model: TrainedModel, config: FeaturesConfig) -> tuple[Sequence
 
 def _read(config: FeaturesConfig) -> Iterator[tuple[int, str]]:
     """Blank lines count, so that line n of the output belongs to line n of the input."""
-    try:
-        with open(config.input_file, "rb", buffering=HEAD_BYTES) as file:
-            for number, text in read_lines(file, config.input_file, config.encoding):  # type: ignore[arg-type]
-                yield number - 1, text
-    except OSError as error:
-        raise UserError(f"Cannot read --input_file={config.input_file}: {error.strerror}.") from None
+    with files.open_binary(config.input_file) as file:
+        for number, text in numbered_lines(file, config.input_file, config.encoding):
+            yield number - 1, text
 
 
 def _tokenize(tokenizer: FullTokenizer, number: int, text: str, max_length: int) -> _Line:

@@ -12,8 +12,7 @@ from bert_recipe import files
 from bert_recipe.data.batch import Batch
 from bert_recipe.data.manifest import Manifest, find_manifest
 from bert_recipe.data.masking import Masker
-from bert_recipe.data.pretraining import Limits, PretrainingRecords
-from bert_recipe.data.records import RecordSet
+from bert_recipe.data.records import Limits, PretrainingRecords, RecordSet
 from bert_recipe.data.vocabulary import Vocabulary, load_vocab, tokenizer_files
 from bert_recipe.distributed.world import World
 from bert_recipe.errors import UserError

@@ -7,7 +7,7 @@ import numpy as np
 
 from bert_recipe.cli.main import run_command
 from bert_recipe.data import tfrecord
-from bert_recipe.data.examples import parse_example
+from bert_recipe.data.tfrecord import parse_example
 from bert_recipe.data.vocabulary import SPECIAL_TOKENS
 
 WORDS = ["river", "stone", "green", "café", "under", "walks", "unbelievable", "rivers"]

@@ -10,7 +10,7 @@ import tracemalloc
 import psutil
 import pytest
 
-from bert_recipe.data.corpus import creation, disk_array, documents, output, pairing
+from bert_recipe.data.corpus import creation, documents, output, pairing, scratch
 from bert_recipe.data.manifest import find_manifest
 from bert_recipe.data.vocabulary import load_vocab
 from bert_recipe.errors import UserError
@@ -84,7 +84,7 @@ def test_ten_times_the_corpus_takes_the_same_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(creation, "_POSITIONS_PER_TASK", 4000)
     monkeypatch.setattr(pairing, "_SENTENCES_PER_TASK", 200)
     monkeypatch.setattr(documents, "_SAMPLE_CHARACTERS", 4000)
-    monkeypatch.setattr(disk_array, "_ITEMS_PER_CHUNK", 200)
+    monkeypatch.setattr(scratch, "_ITEMS_PER_CHUNK", 200)
     peaks = []
     for copies in (1, 1, 10):  # The first run pays for imports.
         text = write(tmp_path / "text", as_text(make_documents(40, sentences=20)) * copies)

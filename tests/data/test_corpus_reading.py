@@ -10,11 +10,11 @@ import textwrap
 
 import pyarrow.parquet
 import pytest
+from xopen import xopen
 
 from bert_recipe.cli.main import run_command
-from bert_recipe.data.corpus.documents import read_documents
+from bert_recipe.data.corpus.documents import find_sources, read_documents
 from bert_recipe.data.corpus.settings import MAX_DOCUMENT_CHARACTERS, Corpus
-from bert_recipe.data.corpus.sources import find_sources
 from bert_recipe.errors import UserError
 from tests.data.corpora import as_text, create, make_documents, write
 
@@ -46,7 +46,6 @@ WAYS_TO_SAVE = {
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "UTF-16 without a mark": lambda text: text.encode("utf-16-be"),
     "UTF-32": lambda text: text.encode("utf-32"),
     "spaces on every line": lambda text: text.replace("\n", " \t\xa0\n").encode(),
     "no last newline": lambda text: text.rstrip().encode(),
@@ -107,12 +106,26 @@ def test_files_folders_and_patterns_give_the_same_records(tmp_path, clean_record
     assert "cover.png is not text" in caplog.text
 
 
-def test_legacy_text_needs_its_encoding_and_may_lie_beside_utf8(tmp_path, clean_records):
-    write(tmp_path / "in/0", as_text(DOCUMENTS[:5]))
-    write(tmp_path / "in/1", as_text(DOCUMENTS[5:]).encode("cp1252"))
-    assert create(tmp_path, tmp_path / "in", encoding="cp1252").read_bytes() == clean_records
-    with pytest.raises(UserError, match=r"in/1, line \d+: not valid utf-8.*--encoding"):
-        create(tmp_path, tmp_path / "in")
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-be"])
+def test_a_named_encoding_applies_to_files_without_a_byte_order_mark(tmp_path, clean_records, encoding):
+    marked = write(tmp_path / "0", as_text(DOCUMENTS[:5]).encode("utf-8-sig"))
+    unmarked = write(tmp_path / "1", as_text(DOCUMENTS[5:]).encode(encoding))
+    assert create(tmp_path, f"{marked},{unmarked}", encoding=encoding).read_bytes() == clean_records
+    with pytest.raises(UserError, match=r"/1\b.*--encoding"):
+        create(tmp_path, f"{marked},{unmarked}")
+
+
+def test_utf8_under_another_named_encoding_gets_a_warning(tmp_path, caplog):
+    read(write(tmp_path / "legacy", CLEAN.encode("cp1252")), encoding="cp1252")
+    assert "UTF-8" not in caplog.text
+    read(write(tmp_path / "text", CLEAN), encoding="cp1252")
+    assert "text is read as cp1252, but looks like UTF-8" in caplog.text
+
+
+def test_compression_is_told_by_the_contents(tmp_path):
+    with xopen(tmp_path / "text.zst", "w", threads=0) as file:
+        file.write(CLEAN)
+    assert read(tmp_path / "text.zst") == read(write(tmp_path / "unpacked.gz", CLEAN)) == DOCUMENTS
 
 
 def test_flags_overrule_what_is_detected(tmp_path):
@@ -144,7 +157,9 @@ def test_json_may_hold_nulls_and_halves_of_characters(tmp_path, clean_records):
         ('[{"text": "a"}]', "line 1: not a JSON object.*array"),
         (json.dumps([{"text": "a"}], indent=2), "line 1: not valid JSON.*array"),
         (gzip.compress(CLEAN.encode())[:-30], "beyond line"),
-        (b"\x28\xb5\x2f\xfd\x00\x00", "zstd"),
+        (b"\x28\xb5\x2f\xfd\x00\x00", "beyond line"),
+        (gzip.compress(CLEAN.encode())[:20] + bytes(range(256)), "beyond line"),
+        (CLEAN.encode("utf-16-be"), "--encoding"),
         (b"%PDF-1.7", "a PDF"),
     ],
     ids=lambda value: value if len(value) < 45 and isinstance(value, str) else "",

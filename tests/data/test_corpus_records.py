@@ -6,15 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from bert_recipe.data.corpus.documents import read_documents
+from bert_recipe.data.corpus.documents import find_sources, read_documents
 from bert_recipe.data.corpus.encoder import DocumentEncoder
 from bert_recipe.data.corpus.pairing import make_pairs, pairing_tasks
-from bert_recipe.data.corpus.permutation import permute
+from bert_recipe.data.corpus.scratch import TokenizedCorpus
 from bert_recipe.data.corpus.serialization import serialize_examples
 from bert_recipe.data.corpus.settings import Corpus, RecordSettings
-from bert_recipe.data.corpus.sources import find_sources
-from bert_recipe.data.corpus.store import TokenStore
-from bert_recipe.data.examples import parse_example
+from bert_recipe.data.order import permute
+from bert_recipe.data.tfrecord import parse_example
 from bert_recipe.data.tokenization import FullTokenizer
 from bert_recipe.data.vocabulary import Vocabulary
 from bert_recipe.errors import UserError
@@ -151,7 +150,7 @@ def test_a_vocabulary_without_mask_is_refused_before_the_corpus_is_read(tmp_path
 def test_pairing_statistics_are_within_six_percent_of_the_originals(tmp_path, shared):
     corpus = Corpus((str(shared / "reference/records/train_128.txt"),))
     encoder = DocumentEncoder(FullTokenizer(shared / "reference/vocab.txt"), "en", 125)
-    store = TokenStore(tmp_path, np.uint16)
+    store = TokenizedCorpus(tmp_path, np.uint16)
     store.extend(encoder.encode(read_documents(corpus, find_sources(corpus.inputs))))
     (split,) = store.split(eval_documents=0, seed=0)
     pairs = np.concatenate(
@@ -168,7 +167,7 @@ def test_pairing_statistics_are_within_six_percent_of_the_originals(tmp_path, sh
 
 @pytest.mark.parametrize("size", [1, 2, 255, 256, 257, 1023, 1024, 50_000])
 def test_the_computed_permutation_is_one(size):
-    key = "any"
+    key = 7
     whole = permute(np.arange(size), size, key)
     assert sorted(whole) == list(range(size))
     assert permute(np.arange(size // 2, size), size, key).tolist() == whole[size // 2 :].tolist()

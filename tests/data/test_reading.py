@@ -12,11 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bert_recipe import UserError
-from bert_recipe.data import index, tfrecord
-from bert_recipe.data.examples import parse_example
+from bert_recipe.data import tfrecord
 from bert_recipe.data.masking import Masker
-from bert_recipe.data.pretraining import Limits, PretrainingRecords
-from bert_recipe.data.records import RecordSet
+from bert_recipe.data.records import Limits, PretrainingRecords, RecordSet
+from bert_recipe.data.tfrecord import parse_example
 from tests import synthetic
 
 LIMITS = Limits(synthetic.VOCAB_SIZE, 2, 512)
@@ -39,7 +38,7 @@ def test_any_record_equals_what_tensorflow_reads(tmp_path):
         assert records[number] == expected[number]
 
 
-def test_tensorflows_file_systems_are_read_too(tmp_path):
+def test_urls_are_read_too(tmp_path):
     synthetic.write_records(tmp_path, (70,))
     local, remote = RecordSet([str(tmp_path)]), RecordSet([f"file://{tmp_path}"])
     assert (remote.fingerprint, remote[69]) == (local.fingerprint, local[69])
@@ -49,7 +48,7 @@ def test_the_index_is_cached_outside_the_folder_until_the_file_changes(tmp_path,
     synthetic.write_records(tmp_path, (5,))
     first = RecordSet([str(tmp_path)])
     with monkeypatch.context() as patch:
-        patch.setattr(index, "_scan", None)
+        patch.setattr("bert_recipe.data.records._scan", None)
         assert RecordSet([str(tmp_path)]).fingerprint == first.fingerprint
     assert os.listdir(tmp_path) == ["part-0.tfrecord"]
     synthetic.write_records(tmp_path, (6,))

@@ -16,7 +16,6 @@ CLEAN = 'text,label\n"Café, très bon",good\n"He said ""no""",bad\n'
 SAVED_AS = {
     "clean": CLEAN,
     "Excel's UTF-8": codecs.BOM_UTF8 + CLEAN.replace("\n", "\r\n").encode(),
-    "UTF-16 without its mark": CLEAN.encode("utf-16-le"),
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "old Mac": CLEAN.replace("\n", "\r").rstrip(),
     "accents apart": unicodedata.normalize("NFD", CLEAN),
@@ -54,8 +53,8 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
     assert cells(write(tmp_path, content)) == CELLS
 
 
-@pytest.mark.parametrize("actual", ["cp1252", "utf-8"])
-def test_a_named_encoding_applies_only_to_files_that_need_it(tmp_path, actual):
+@pytest.mark.parametrize("actual", ["cp1252", "utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_outranks_the_named_encoding(tmp_path, actual):
     assert cells(write(tmp_path, CLEAN.encode(actual)), encoding="cp1252") == CELLS
 
 
@@ -83,6 +82,7 @@ def test_a_single_column_keeps_its_commas(tmp_path):
         ("text,label\na,b\nc, d,e\n", "line 3: 3 cells where there should be 2"),
         ('text,label\na,b\n"c,d\ne,f\n', "line 3: a cell opens with a quotation mark"),
         (CLEAN.encode("cp1252"), "line 2: not valid utf-8.*--encoding"),
+        (CLEAN.encode("utf-16-le"), "--encoding=utf-16-le"),
         (gzip.compress(CLEAN.encode())[:-9], "Get a whole copy"),
         ('{"text": "a", "label": 1}\n{"text": "b"', "line 2: not valid JSON"),
         ('{"text": "a", "label": [1, 2]}', "line 1: 'label' is .* one string or number"),

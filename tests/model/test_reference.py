@@ -10,8 +10,7 @@ import tensorflow as tf
 
 from bert_recipe.data import tfrecord
 from bert_recipe.data.packing import Packer
-from bert_recipe.data.pretraining import Limits, PretrainingRecords
-from bert_recipe.data.records import RecordSet
+from bert_recipe.data.records import Limits, PretrainingRecords, RecordSet
 from bert_recipe.model.layers import named_variables
 from modeling import BertConfig, BertForPretraining
 from tests.model.gradients import losses_and_gradients

@@ -8,70 +8,61 @@ Tasks are cut and seeded without regard to the workers, and their results are us
 is the same for any number of workers.
 """
 
-import dataclasses
 import functools
 import itertools
 import json
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
 from bert_recipe import files
-from bert_recipe.data.corpus import checks
-from bert_recipe.data.corpus.assembly import Assembler, AssemblyTask
-from bert_recipe.data.corpus.documents import Document, read_documents
+from bert_recipe.data.corpus.documents import Document, find_sources, in_batches, no_text, read_documents
 from bert_recipe.data.corpus.encoder import DocumentEncoder, EncodedDocuments, token_dtype
-from bert_recipe.data.corpus.output import RecordFiles, RecordFolder, finished_name
-from bert_recipe.data.corpus.pairing import PairingTask, make_pairs, pairing_tasks
+from bert_recipe.data.corpus.output import RecordFiles, RecordFolder
+from bert_recipe.data.corpus.pairing import Assembler, AssemblyTask, PairingTask, make_pairs, pairing_tasks
+from bert_recipe.data.corpus.scratch import Split, TokenizedCorpus
 from bert_recipe.data.corpus.settings import Corpus, RecordSettings
-from bert_recipe.data.corpus.sources import Source, find_sources
-from bert_recipe.data.corpus.store import Split, TokenStore
 from bert_recipe.data.corpus.workers import Workers
 from bert_recipe.data.manifest import SplitSummary
 from bert_recipe.data.progress import show_progress
 from bert_recipe.data.tokenization import FullTokenizer
 from bert_recipe.data.vocabulary import CLS, MASK, SEP, UNK, Vocabulary
-from bert_recipe.distributed.launcher import available_cores
 from bert_recipe.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 _CHARACTERS_PER_TASK = 1 << 18
 _POSITIONS_PER_TASK = 1 << 17
+_DEFAULT_EVAL_FRACTION = 0.01
+_FEWEST_DOCUMENTS = 2  # In a split, because a random second segment comes from another document.
+_FEWEST_DOCUMENTS_TO_HOLD_OUT = 20  # Unless the user asks for it.
+_SHORT_DOCUMENTS_REMEDY = (
+    "Blank lines should stand between documents only. If each file is one document, pass "
+    "--document_end=file; if a line holds several sentences, --layout=paragraphs."
+)
 
 
-@dataclasses.dataclass
 class _Tools:
-    """What a worker needs. The costly parts are built where they are first used."""
+    """What a worker needs.
 
-    # Sent along, the pieces would overfill a new worker's pipe, and the workers would start one at a time.
-    pieces_file: Path
-    settings: RecordSettings
-    language: str
+    The vocabulary comes in a file. Sent along, it would fill the pipe, and workers would start one by one.
+    """
 
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return _Tools, (self.pieces_file, self.settings, self.language)
-
-    def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(tuple(files.read_json(self.pieces_file)))
-
-    @functools.cached_property
-    def _encoder(self) -> DocumentEncoder:
-        tokenizer = FullTokenizer(self._vocabulary(), self.settings.do_lower_case, check_case=False)
-        return DocumentEncoder(tokenizer, self.language, self.settings.max_pair_length)
-
-    @functools.cached_property
-    def _assembler(self) -> Assembler:
-        return Assembler(self._vocabulary(), self.settings)
+    def __init__(self, pieces_file: Path, settings: RecordSettings, language: str) -> None:
+        vocabulary = Vocabulary(tuple(files.read_json(pieces_file)))
+        tokenizer = FullTokenizer(vocabulary, settings.do_lower_case, check_case=False)
+        self._settings = settings
+        self._encoder = DocumentEncoder(tokenizer, language, settings.max_pair_length)
+        self._assembler = Assembler(vocabulary, settings)
 
     def encode(self, documents: list[Document]) -> EncodedDocuments:
         return self._encoder.encode(documents)
 
     def pair(self, task: PairingTask) -> tuple[int, np.ndarray]:
-        return len(task.documents), make_pairs(task, self.settings)
+        return len(task.documents), make_pairs(task, self._settings)
 
     def assemble(self, task: AssemblyTask) -> bytes:
         return self._assembler.assemble(task)
@@ -87,20 +78,18 @@ def create_records(
     """Writes the records and returns what each split holds. Earlier output stays until the new is whole."""
     vocabulary.require(UNK, CLS, SEP, MASK)
     vocabulary.check_case(settings.do_lower_case)
-    checks.warn_of_low_prediction_cap(settings)
-    sources = find_sources(
-        corpus.inputs, exclude=[*output.paths, *filter(os.path.isfile, [vocabulary.source])]
-    )
+    _warn_of_low_prediction_cap(settings)
+    sources = find_sources(corpus.inputs, [*output.paths, *filter(os.path.isfile, [vocabulary.source])])
     try:
         with output.open(vocabulary) as scratch:
-            tools = _Tools(scratch / "pieces.json", settings, corpus.language)
-            tools.pieces_file.write_text(json.dumps(vocabulary.pieces))
-            store = TokenStore(scratch, token_dtype(vocabulary))
+            (scratch / "pieces.json").write_text(json.dumps(vocabulary.pieces))
+            tools = functools.partial(_Tools, scratch / "pieces.json", settings, corpus.language)
+            store = TokenizedCorpus(scratch, token_dtype(vocabulary))
             summaries = {}
-            with Workers(tools, num_workers or available_cores()) as workers:
-                _tokenize(corpus, sources, store, workers)
-                checks.check_corpus(corpus, store, vocabulary)
-                held_out = checks.count_eval_documents(len(store.documents), output.eval_fraction)
+            with Workers(tools, num_workers) as workers:
+                _tokenize(read_documents(corpus, sources, "Tokenizing"), store, workers)
+                _check_corpus(corpus, store, vocabulary)
+                held_out = _count_eval_documents(len(store.documents), output.eval_fraction)
                 for split in store.split(held_out, settings.random_seed):
                     _pair(split, settings.dupe_factor if split.name == "train" else 1, workers)
                     shards = output.partial_shards(split.name, len(split.pairs) * settings.max_seq_length)
@@ -109,31 +98,18 @@ def create_records(
             output.publish(vocabulary, settings, summaries)
     except OSError as error:
         raise UserError(f"Cannot write {output}: {error.strerror}. Make room, or write elsewhere.") from None
-    checks.warn_of_few_true_pairs(summaries["train"])
+    _warn_of_few_true_pairs(summaries["train"])
     logger.info("Wrote %s", output)
     return summaries
 
 
-def _tokenize(corpus: Corpus, sources: Sequence[Source], store: TokenStore, workers: Workers[_Tools]) -> None:
-    with show_progress("Tokenizing", sum(source.size for source in sources)) as advance:
-        for encoded in workers.map(_Tools.encode, _batches(read_documents(corpus, sources, advance))):
-            store.extend(encoded)
+def _tokenize(documents: Iterable[Document], store: TokenizedCorpus, workers: Workers[_Tools]) -> None:
+    for encoded in workers.map(_Tools.encode, in_batches(documents, _CHARACTERS_PER_TASK)):
+        store.extend(encoded)
     logger.info(
         f"Read {len(store.documents):,} documents, {store.sentence_count:,} sentences, "
         f"{len(store.tokens):,} tokens."
     )
-
-
-def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
-    batch: list[Document] = []
-    characters = 0
-    for document in documents:
-        batch.append(document)
-        if (characters := characters + sum(map(len, document.lines))) >= _CHARACTERS_PER_TASK:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch
 
 
 def _pair(split: Split, repeats: int, workers: Workers[_Tools]) -> None:
@@ -161,7 +137,7 @@ def _write(
                     file.write(next(blocks))
                     advance(min(step, len(share) - at))
             files.sync(shard)
-    return {finished_name(shard): len(share) for shard, share in zip(shards, shares, strict=True)}
+    return {shard.stem: len(share) for shard, share in zip(shards, shares, strict=True)}
 
 
 def _summarize(split: Split, shards: dict[str, int], settings: RecordSettings) -> SplitSummary:
@@ -176,3 +152,61 @@ def _summarize(split: Split, shards: dict[str, int], settings: RecordSettings) -
         f"{random_pairs / records:.1%} random pairs."
     )
     return SplitSummary(len(split.documents), records, tokens, random_pairs, shards)
+
+
+def _warn_of_low_prediction_cap(settings: RecordSettings) -> None:
+    wanted = round(settings.max_seq_length * settings.masked_lm_prob)
+    if settings.max_predictions_per_seq < 0.9 * wanted:
+        logger.warning(
+            f"--max_predictions_per_seq={settings.max_predictions_per_seq} is below "
+            f"{settings.masked_lm_prob:.0%} of --max_seq_length={settings.max_seq_length}, so fewer tokens "
+            f"are masked. Raise it to {wanted}."
+        )
+
+
+def _check_corpus(corpus: Corpus, store: TokenizedCorpus, vocabulary: Vocabulary) -> None:
+    documents = len(store.documents)
+    if documents == 0:
+        raise no_text(corpus)
+    if documents < _FEWEST_DOCUMENTS:
+        raise UserError(
+            f"{corpus} is a single document, so no random next sentence can come from another. Put a blank "
+            "line between documents or chapters, or pass --document_end=line if each line is one."
+        )
+    if store.sentence_count == documents:
+        raise UserError(
+            f"Each of the {documents:,} documents in {corpus} is a single sentence, so none has a true next "
+            f"sentence. {_SHORT_DOCUMENTS_REMEDY}"
+        )
+    unknown_id = vocabulary.pieces.index(UNK)
+    unknown = sum(np.count_nonzero(tokens == unknown_id) for _, tokens in store.tokens.chunks())
+    if (share := unknown / len(store.tokens)) > 0.05:
+        logger.warning(
+            f"{share:.0%} of the tokens are {UNK}, so {vocabulary.source} does not suit this text. Check "
+            "--do_lower_case and --encoding, or make a vocabulary with bert-recipe build-vocab."
+        )
+
+
+def _count_eval_documents(documents: int, eval_fraction: float | None) -> int:
+    if eval_fraction is None:
+        if documents < _FEWEST_DOCUMENTS_TO_HOLD_OUT:
+            logger.warning(
+                "With only %d documents, none is held out. Set --eval_fraction to get eval/.", documents
+            )
+            return 0
+        eval_fraction = _DEFAULT_EVAL_FRACTION
+    count = max(_FEWEST_DOCUMENTS, round(documents * eval_fraction)) if eval_fraction else 0
+    if documents - count < _FEWEST_DOCUMENTS:
+        raise UserError(
+            f"--eval_fraction={eval_fraction:g} holds out {count} of {documents} documents, but training and "
+            f"evaluation need {_FEWEST_DOCUMENTS} each. Add documents, or lower it; 0 holds out none."
+        )
+    return count
+
+
+def _warn_of_few_true_pairs(train: SplitSummary) -> None:
+    if (share := train.random_pairs / train.records) > 0.75:
+        logger.warning(
+            f"{share:.0%} of the pairs are random instead of about half, because many documents are a single "
+            f"sentence or many sentences fill --max_seq_length. {_SHORT_DOCUMENTS_REMEDY}"
+        )

@@ -1,24 +1,35 @@
-"""A corpus as a stream of documents. No more than one is in memory, and none spans two files."""
+"""A corpus as a stream of documents. No more than one is in memory, and none spans two files.
+
+The files are taken in an order that does not depend on the file system.
+"""
 
 import collections
-import io
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from bert_recipe.data.corpus import formats
-from bert_recipe.data.corpus.layouts import Layout, detect_layout
-from bert_recipe.data.corpus.lines import Line, document_too_long, read_lines
+from bert_recipe import files
+from bert_recipe.data.corpus import layouts
+from bert_recipe.data.corpus.layouts import Layout, Parsed
 from bert_recipe.data.corpus.settings import MAX_DOCUMENT_CHARACTERS, Corpus
-from bert_recipe.data.corpus.sources import Source
-from bert_recipe.data.decoding import HEAD_BYTES, NotTextError
+from bert_recipe.data.decoding import Line, NotTextError, document_too_long, numbered_lines
+from bert_recipe.data.progress import show_progress
 from bert_recipe.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+_COMPANION_NAME = re.compile(r"(readme|licen[cs]e)(\.\w+)?|desktop\.ini", re.IGNORECASE)
 _SAMPLE_CHARACTERS = 1 << 20
-_MANY_FILES = 8  # From here on, a collection of short prose files is taken for a document a file.
+_MANY_FILES = 8  # In a corpus of at least so many files, a short file of prose is taken for one document.
+
+
+class Source(NamedTuple):
+    path: str
+    size: int
+    is_named: bool  # By the user, rather than found in a folder or by a pattern.
 
 
 class Document(NamedTuple):
@@ -26,52 +37,98 @@ class Document(NamedTuple):
     lines_are_sentences: bool  # Otherwise they are paragraphs.
 
 
-def read_documents(
-    corpus: Corpus, sources: Sequence[Source], advance: Callable[[int], None] = lambda count: None
-) -> Iterator[Document]:
-    """Logs each layout that it meets, and tells `advance` how many bytes of the files it has got through."""
-    files_by_layout: collections.Counter[Layout] = collections.Counter()
-    for source in sources:
-        done = 0
+def find_sources(inputs: Iterable[str], exclude: Iterable[str | os.PathLike[str]] = ()) -> list[Source]:
+    """Lists each file once. Folders and patterns leave out `exclude`, so a rerun skips its own output."""
+    excluded = {os.path.realpath(path) for path in exclude}
+    found: dict[str, Source] = {}
+    for text in inputs:
+        if files.is_remote(text):
+            raise UserError(f"Cannot read {text}: text is read from local files. Copy or mount it first.")
+        is_named = os.path.exists(text) and not os.path.isdir(text)
         try:
-            with open(source.path, "rb", buffering=HEAD_BYTES) as file:
-                assert isinstance(file, io.BufferedReader)
-                layout, parsed = _parse(file, source.path, corpus, len(sources) >= _MANY_FILES)
-                for count, document in enumerate(_collect(parsed, layout, source.path)):
-                    if count == 0:
+            paths = [text] if is_named else list(_walk(files.expand(text), set(excluded)))
+            for path in paths:
+                found.setdefault(os.path.realpath(path), Source(path, os.path.getsize(path), is_named))
+        except OSError as error:
+            raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        if not paths:
+            raise UserError(
+                f"No text files found at {text}. Give --input_file a file, a folder or a pattern."
+            )
+    return list(found.values())
+
+
+def _walk(paths: Iterable[str], seen: set[str]) -> Iterator[str]:
+    for path in paths:
+        if (real_path := os.path.realpath(path)) in seen:  # Also stops a loop of links.
+            continue
+        seen.add(real_path)
+        if os.path.isdir(path):
+            names = sorted(name for name in os.listdir(path) if not name.startswith("."))
+            yield from _walk((os.path.join(path, name) for name in names), seen)
+        elif _COMPANION_NAME.fullmatch(os.path.basename(path)):
+            logger.info("Passing over %s. Name it in --input_file if it is part of the corpus.", path)
+        else:
+            yield path
+
+
+def read_documents(corpus: Corpus, sources: Sequence[Source], title: str = "Reading") -> Iterator[Document]:
+    """Logs each layout that it meets, and shows under `title` how far it has come."""
+    files_by_layout: collections.Counter[Layout] = collections.Counter()
+    with show_progress(title, sum(source.size for source in sources)) as advance:
+        for source in sources:
+            done = 0
+            try:
+                with files.open_binary(source.path) as file:
+                    layout, parsed = _parse(file, source.path, corpus, len(sources) >= _MANY_FILES)
+                    for count, document in enumerate(_collect(parsed, layout, source.path)):
                         if layout not in files_by_layout:
                             logger.info("%s: %s", source.path, layout)
-                        files_by_layout[layout] += 1
-                    yield document
-                    if not file.closed and file.seekable():
-                        advance(file.tell() - done)
-                        done = file.tell()
-        except NotTextError as error:
-            if source.is_named:
-                raise
-            logger.warning("%s It is left out.", error)
-        except OSError as error:
-            raise UserError(f"Cannot read {source.path}: {error.strerror}.") from None
-        advance(source.size - done)
+                        files_by_layout[layout] += count == 0
+                        yield document
+                        if not file.closed and file.seekable():
+                            advance(file.tell() - done)
+                            done = file.tell()
+            except NotTextError as error:
+                if source.is_named:
+                    raise
+                logger.warning("%s It is left out.", error)
+            advance(source.size - done)
     if len(files_by_layout) > 1:
         for layout, count in files_by_layout.most_common():
             logger.info("%d of the files: %s", count, layout)
 
 
-def _parse(
-    file: io.BufferedReader, path: str, corpus: Corpus, is_one_of_many: bool
-) -> tuple[Layout, formats.Parsed]:
+def in_batches(documents: Iterable[Document], batch_characters: int) -> Iterator[list[Document]]:
+    batch: list[Document] = []
+    characters = 0
+    for document in documents:
+        batch.append(document)
+        if (characters := characters + sum(map(len, document.lines))) >= batch_characters:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
+
+
+def no_text(corpus: Corpus) -> UserError:
+    return UserError(f"There is no text in {corpus}. Check --input_file.")
+
+
+def _parse(file: Any, path: str, corpus: Corpus, is_one_of_many: bool) -> tuple[Layout, Parsed]:
     if corpus.layout == "parquet" or file.peek(5).startswith(b"PAR1\x15"):
-        return Layout("parquet"), formats.parse_parquet(file, path, corpus.text_key)
-    rest = itertools.dropwhile(lambda line: not line[1], read_lines(file, path, corpus.encoding))
+        return Layout("parquet"), layouts.parse_parquet(file, path, corpus.text_key)
+    rest = itertools.dropwhile(lambda line: not line[1], numbered_lines(file, path, corpus.encoding))
     sample, is_whole_file = _take_sample(rest)
-    layout = detect_layout(path, [text for _, text in sample], corpus, is_whole_file and is_one_of_many)
+    layout = layouts.detect_layout(
+        path, [text for _, text in sample], corpus, is_whole_file and is_one_of_many
+    )
     lines = itertools.chain(sample, rest)
     if layout.document_end:
-        return layout, formats.parse_plain_text(lines, layout.document_end)
+        return layout, layouts.parse_plain_text(lines, layout.document_end)
     if layout.name == "jsonl":
-        return layout, formats.parse_json_lines(lines, path, corpus.text_key)
-    return layout, formats.parse_wikiextractor(lines)
+        return layout, layouts.parse_json_lines(lines, path, corpus.text_key)
+    return layout, layouts.parse_wikiextractor(lines)
 
 
 def _take_sample(lines: Iterator[Line]) -> tuple[list[Line], bool]:
@@ -83,7 +140,7 @@ def _take_sample(lines: Iterator[Line]) -> tuple[list[Line], bool]:
     return sample, True
 
 
-def _collect(parsed: formats.Parsed, layout: Layout, path: str) -> Iterator[Document]:
+def _collect(parsed: Parsed, layout: Layout, path: str) -> Iterator[Document]:
     lines: list[str] = []
     characters = first_number = 0
     for line in itertools.chain(parsed, [None]):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bert_recipe.data.corpus.documents import Document
-from bert_recipe.data.corpus.sentences import passages, split_sentences
+from bert_recipe.data.corpus.layouts import passages, split_sentences
 from bert_recipe.data.tokenization import FullTokenizer
 from bert_recipe.data.vocabulary import CONTINUATION, Vocabulary
 
@@ -81,7 +81,7 @@ class DocumentEncoder:
             )
 
     def _lengths_that_fit(self, ids: np.ndarray) -> list[int]:
-        """Cuts a sentence that no record could hold into parts that pair up, or most of it would be lost."""
+        """Cuts a sentence that is too long for a record into parts of half a record, so that none is lost."""
         if len(ids) <= self._max_sentence_length:
             return [len(ids)] if len(ids) else []
         cuts = [0]

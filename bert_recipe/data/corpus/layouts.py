@@ -1,16 +1,25 @@
-"""Tells from the start of a file how its text is laid out."""
+"""Where a file's documents and sentences end: a layout is chosen from the file's start, and then parsed."""
 
+import html
 import itertools
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, BinaryIO, NamedTuple
 
-from bert_recipe.data.corpus.sentences import split_sentences
+import sentencex
+
 from bert_recipe.data.corpus.settings import Corpus
-from bert_recipe.data.decoding import JSON_LINES, extension
+from bert_recipe.data.decoding import JSON_LINES, Line, extension, json_objects
+from bert_recipe.data.tokenization import replace_surrogates
+from bert_recipe.errors import UserError
 
-WIKI_START = re.compile(r"<doc(\s[^\n]*)?>$")
+Parsed = Iterator[Line | None]  # Lines of text, and None where a document ends.
+
+_WIKI_START = re.compile(r"<doc(\s[^\n]*)?>$")
+_WIKI_TITLE = re.compile(r'\stitle="(.*)"')
+_LINE_END = re.compile(r"[\r\n]+")
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"[^"]*"\s*:')
+_MAX_PASSAGE_CHARACTERS = 10_000
 _LINES_TO_JUDGE = 200
 _CHARACTERS_TO_JUDGE = 2000  # Of each line.
 _DESCRIPTIONS = {
@@ -50,7 +59,7 @@ def detect_layout(path: str, sample: Sequence[str], corpus: Corpus, may_be_one_d
 
 
 def _detect_markup(path: str, sample: Sequence[str]) -> str | None:
-    if any(map(WIKI_START.match, sample[:_LINES_TO_JUDGE])):
+    if any(map(_WIKI_START.match, sample[:_LINES_TO_JUDGE])):
         return "wikiextractor"
     if extension(path) in JSON_LINES or _JSON_START.match("".join(sample[:3])):
         return "jsonl"
@@ -78,7 +87,7 @@ def _is_wrapped(sample: Sequence[str]) -> bool:
 
 
 def _detect_document_end(name: str, sample: Sequence[str], may_be_one_document: bool) -> str:
-    """In doubt this prefers short documents, because a pair across two real ones would be labelled true."""
+    """In doubt this prefers short documents. Joining two would label a pair across them as true."""
     if name == "sentences":
         return "blank_line"
     block_sizes = [len(list(block)) for has_text, block in itertools.groupby(sample, bool) if has_text]
@@ -86,3 +95,81 @@ def _detect_document_end(name: str, sample: Sequence[str], may_be_one_document: 
     if may_be_one_document and not blank_lines_group_paragraphs:
         return "file"
     return "line" if name == "paragraphs" and len(block_sizes) == 1 else "blank_line"
+
+
+def parse_plain_text(lines: Iterable[Line], document_end: str) -> Parsed:
+    for line in lines:
+        if line[1] or document_end == "file":
+            yield line
+        if document_end == "line" or (document_end == "blank_line" and not line[1]):
+            yield None
+
+
+def parse_wikiextractor(lines: Iterable[Line]) -> Parsed:
+    title = None
+    for number, text in lines:
+        if text == "</doc>" or _WIKI_START.match(text):
+            title = html.unescape(found[1]).strip() if (found := _WIKI_TITLE.search(text)) else None
+            yield None
+        elif text:
+            if title is None or html.unescape(text) != title:  # An article opens with its title again.
+                yield number, text
+            title = None
+
+
+def parse_json_lines(lines: Iterable[Line], path: str, text_key: str) -> Parsed:
+    for number, row in json_objects(lines, path):
+        place = f"{path}, line {number}"
+        if text_key not in row:
+            raise _no_such_key(place, text_key, row)
+        yield from _parse_field(row[text_key], number, place, text_key)
+
+
+def parse_parquet(file: BinaryIO, path: str, text_key: str) -> Parsed:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise UserError(f"{path} is Parquet, which needs pyarrow. Run: pip install pyarrow") from None
+    try:
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        if text_key not in table.schema_arrow.names:
+            raise _no_such_key(path, text_key, table.schema_arrow.names)
+        batches = table.iter_batches(batch_size=64, columns=[text_key], use_threads=False)
+        for number, value in enumerate((value for batch in batches for value in batch[0].to_pylist()), 1):
+            yield from _parse_field(value, number, f"{path}, row {number}", text_key)
+    except (OSError, UnicodeError, pyarrow.ArrowException) as error:
+        raise UserError(f"Cannot read {path} as Parquet: {error} Get a whole copy of it.") from None
+
+
+def _parse_field(value: Any, number: int, place: str, text_key: str) -> Parsed:
+    if value is None:
+        return
+    if not isinstance(value, str):
+        raise UserError(
+            f"{place}: {text_key!r} is {value!r:.40}, not a string. Name the text with --text_key."
+        )
+    for paragraph in _LINE_END.split(replace_surrogates(value)):
+        yield number, paragraph.strip()
+    yield None
+
+
+def _no_such_key(place: str, text_key: str, keys: Iterable[str]) -> UserError:
+    return UserError(f"{place}: no {text_key!r} among {list(keys)!r:.200}. Name the text with --text_key.")
+
+
+def split_sentences(paragraph: str, language: str) -> list[str]:
+    return [sentence for passage in passages(paragraph) for sentence in sentencex.segment(language, passage)]
+
+
+def passages(line: str) -> Iterator[str]:
+    """Cuts a very long line, after a full stop or at a space if it can.
+
+    That bounds the memory of later steps, and the text that an unclosed quote hides from the splitter.
+    """
+    start = 0
+    while len(line) > (limit := start + _MAX_PASSAGE_CHARACTERS):
+        cuts = (line.rfind(mark, start, limit) + 1 for mark in (". ", "\N{IDEOGRAPHIC FULL STOP}", " "))
+        end = next(filter(None, cuts), limit)
+        yield line[start:end]
+        start = end
+    yield line[start:]

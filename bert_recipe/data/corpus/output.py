@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import os
 import re
 import shutil
@@ -12,7 +11,7 @@ from pathlib import Path
 from bert_recipe import files
 from bert_recipe.data import tfrecord
 from bert_recipe.data.corpus.settings import RecordSettings
-from bert_recipe.data.manifest import MANIFEST_NAME, SPLIT_NAMES, Manifest, SplitSummary, read_manifest
+from bert_recipe.data.manifest import MANIFEST_NAME, SPLIT_NAMES, Manifest, Summaries, read_manifest
 from bert_recipe.data.vocabulary import VOCAB_NAME, Vocabulary, load_vocab
 from bert_recipe.errors import UserError
 
@@ -21,7 +20,7 @@ _SHARD_NAME = re.compile(r"(train|eval)-\d{5,}-of-\d{5,}\.tfrecord")
 
 
 class RecordFiles:
-    """Files named by the user, as the original writes them: no held-out split and no manifest."""
+    """Files named by the user, as Google's code writes them: no held-out split and no manifest."""
 
     eval_fraction: float | None = 0.0
 
@@ -55,9 +54,7 @@ class RecordFiles:
     def partial_shards(self, split: str, positions: int) -> list[Path]:
         return self._partials
 
-    def publish(
-        self, vocabulary: Vocabulary, settings: RecordSettings, splits: dict[str, SplitSummary]
-    ) -> None:
+    def publish(self, vocabulary: Vocabulary, settings: RecordSettings, splits: Summaries) -> None:
         for partial, path in zip(self._partials, self.paths, strict=True):
             partial.replace(path)
         for folder in {path.parent for path in self.paths}:
@@ -65,7 +62,7 @@ class RecordFiles:
 
 
 class RecordFolder:
-    """`train/`, `eval/`, the vocabulary and the manifest. `eval_fraction=None` suits it to the corpus."""
+    """`train/`, `eval/`, the vocabulary and the manifest. `eval_fraction=None` picks a default."""
 
     def __init__(self, folder: str | os.PathLike[str], eval_fraction: float | None = None) -> None:
         if eval_fraction is not None and not 0 <= eval_fraction < 1:
@@ -90,23 +87,18 @@ class RecordFolder:
             yield self._scratch
 
     def partial_shards(self, split: str, positions: int) -> list[Path]:
-        """The files to write for records that have so many positions in all."""
+        """The files to write. `positions` is the number of records times their length."""
         count = -(-positions // _POSITIONS_PER_SHARD)
-        (self._scratch / split).mkdir()
-        return [
-            self._scratch / split / f".{split}-{n:05}-of-{count:05}.tfrecord.partial" for n in range(count)
-        ]
+        (folder := self._scratch / split).mkdir()
+        return [folder / f"{split}-{number:05}-of-{count:05}.tfrecord.partial" for number in range(count)]
 
-    def publish(
-        self, vocabulary: Vocabulary, settings: RecordSettings, splits: dict[str, SplitSummary]
-    ) -> None:
-        """Each split appears in one step. The manifest goes first and returns last, so it is never wrong."""
+    def publish(self, vocabulary: Vocabulary, settings: RecordSettings, splits: Summaries) -> None:
+        """The old manifest is removed first and the new one written last, so neither is ever wrong."""
         for split, summary in splits.items():
             for name in summary.shards:
-                (self._scratch / split / f".{name}.partial").rename(self._scratch / split / name)
+                (self._scratch / split / f"{name}.partial").rename(self._scratch / split / name)
             files.sync(self._scratch / split)
-        if (self._folder / MANIFEST_NAME).exists():
-            (self._folder / MANIFEST_NAME).unlink()
+        (self._folder / MANIFEST_NAME).unlink(missing_ok=True)
         for split in SPLIT_NAMES:
             if (self._folder / split).exists():
                 (self._folder / split).rename(self._scratch / f"earlier_{split}")
@@ -134,10 +126,6 @@ class RecordFolder:
                 yield vocab_file
 
 
-def finished_name(partial: Path) -> str:
-    return partial.name.removeprefix(".").removesuffix(".partial")
-
-
 def _local_path(path: str | os.PathLike[str]) -> Path:
     if files.is_remote(path):
         raise UserError(
@@ -147,26 +135,16 @@ def _local_path(path: str | os.PathLike[str]) -> Path:
 
 
 def _holds_records(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        head = file.read(tfrecord.HEADER.size)
-    return not head or tfrecord.is_header(head)
+    return path.is_file() and (
+        not (head := files.read_bytes(path, tfrecord.HEADER.size)) or tfrecord.is_header(head)
+    )
 
 
 @contextlib.contextmanager
 def _scratch_folder(folder: Path) -> Iterator[None]:
     """Claims `folder` for this job alone, clears what a killed job left in it, and removes it at the end."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "lock", "w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(
-                f"Another job is writing the same records in {folder.parent}. Wait for it."
-            ) from None
-        except OSError:
-            pass  # Some cluster file systems have no locks.
+    busy = f"Another job is writing the same records in {folder.parent}. Wait for it."
+    with files.locked(folder / "lock", busy):
         try:
             for leftover in folder.iterdir():
                 if leftover.is_dir():

@@ -3,16 +3,14 @@
 import collections
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from bert_recipe import files
-from bert_recipe.data.corpus.checks import no_text
-from bert_recipe.data.corpus.documents import read_documents
-from bert_recipe.data.corpus.sentences import passages
+from bert_recipe.data.corpus.documents import Document, find_sources, in_batches, no_text, read_documents
+from bert_recipe.data.corpus.layouts import passages
 from bert_recipe.data.corpus.settings import Corpus
-from bert_recipe.data.corpus.sources import find_sources
 from bert_recipe.data.progress import show_progress
 from bert_recipe.data.tokenization import MAX_WORD_CHARACTERS, BasicTokenizer
 from bert_recipe.data.vocabulary import CONTINUATION, SPECIAL_TOKENS, UNK, Vocabulary
@@ -21,7 +19,7 @@ from bert_recipe.errors import UserError
 logger = logging.getLogger(__name__)
 
 _MAX_DISTINCT_WORDS = 2_000_000  # Beyond this the rarer half is forgotten, which bounds the memory.
-_MAX_RAW_CHARACTERS = 1 << 23
+_CHARACTERS_PER_BATCH = 1 << 23
 _REPEATS_PER_STRING = 1000
 _ALPHABET_COVERAGE = 0.9999  # Of the text's characters, when there is no room for all.
 
@@ -36,7 +34,8 @@ def build_vocab(
     """Trains at most `vocab_size` pieces, and writes them to `output_file` in one step."""
     path = os.fspath(output_file)
     _check_replaceable(path)
-    words = _count_words(corpus, BasicTokenizer(do_lower_case), exclude=path)
+    documents = read_documents(corpus, find_sources(corpus.inputs, [path]), "Counting words")
+    words = _count_words(documents, BasicTokenizer(do_lower_case))
     if not words:
         raise no_text(corpus)
     vocabulary = Vocabulary(_train(words, vocab_size, min_frequency), path)
@@ -52,38 +51,23 @@ def build_vocab(
 def _check_replaceable(path: str) -> None:
     if files.is_remote(path) or os.path.isdir(path):
         raise UserError(f"--output_file={path} must name a local file, such as vocab.txt.")
-    if os.path.exists(path):
-        with open(path, "rb") as file:
-            head = file.read(1 << 16)
-        if head and UNK not in head.decode(files.detect_encoding(head), "replace").splitlines():
-            raise UserError(f"{path} exists and is not a vocabulary. Choose another --output_file.")
+    head = files.read_bytes(path, 1 << 16) if os.path.exists(path) else b""
+    if head and UNK not in head.decode(files.encoding_of(head), "replace").lstrip("\ufeff").splitlines():
+        raise UserError(f"{path} exists and is not a vocabulary. Choose another --output_file.")
 
 
-def _count_words(corpus: Corpus, tokenizer: BasicTokenizer, exclude: str) -> collections.Counter[str]:
+def _count_words(documents: Iterable[Document], tokenizer: BasicTokenizer) -> collections.Counter[str]:
     words: collections.Counter[str] = collections.Counter()
-    for raw_words in _count_between_spaces(corpus, exclude):
-        for raw_word, count in raw_words.items():
+    # A word that repeats within a batch is cleaned only once.
+    for batch in in_batches(documents, _CHARACTERS_PER_BATCH):
+        parts = (part for document in batch for part in passages(" ".join(document.lines)))
+        for raw_word, count in collections.Counter(raw for part in parts for raw in part.split(" ")).items():
             for word in tokenizer.tokenize(raw_word):
                 if len(word) <= MAX_WORD_CHARACTERS:
                     words[word] += count
         if len(words) > _MAX_DISTINCT_WORDS:
             words = collections.Counter(dict(words.most_common(_MAX_DISTINCT_WORDS // 2)))
     return words
-
-
-def _count_between_spaces(corpus: Corpus, exclude: str) -> Iterator[collections.Counter[str]]:
-    """Counts in stretches of the corpus, so that a repeated word is cleaned once for each stretch."""
-    sources = find_sources(corpus.inputs, [exclude])
-    counts: collections.Counter[str] = collections.Counter()
-    characters = 0
-    with show_progress("Counting words", sum(source.size for source in sources)) as advance:
-        for document in read_documents(corpus, sources, advance):
-            for passage in passages(text := " ".join(document.lines)):
-                counts.update(passage.split(" "))
-            if (characters := characters + len(text)) > _MAX_RAW_CHARACTERS:
-                yield counts
-                counts, characters = collections.Counter(), 0
-    yield counts
 
 
 def _train(words: collections.Counter[str], vocab_size: int, min_frequency: int) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import multiprocessing
 import os
@@ -10,8 +11,9 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
+from bert_recipe.distributed.launcher import available_cores
 from bert_recipe.errors import UserError
 
 State = TypeVar("State")
@@ -22,16 +24,14 @@ _TASKS_IN_FLIGHT_PER_WORKER = 3
 _worker_state: Any = None
 
 
-class Workers(Generic[State]):
-    """Runs `function(state, task)` for many tasks. Each process gets its own copy of `state`, once."""
+class Workers(contextlib.AbstractContextManager, Generic[State]):
+    """Runs `function(state, task)` for many tasks. Each process calls `make_state` once."""
 
-    def __init__(self, state: State, count: int) -> None:
-        self._state = state
-        self._count = count
+    def __init__(self, make_state: Callable[[], State], count: int | None = None) -> None:
+        self._make_state = make_state
+        self._own_state = functools.cache(make_state)  # For work that is too small to hand out.
+        self._count = count or available_cores()
         self._pool: ProcessPoolExecutor | None = None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         if self._pool:
@@ -42,11 +42,11 @@ class Workers(Generic[State]):
         first_tasks = list(itertools.islice(tasks, 2))
         tasks = itertools.chain(first_tasks, tasks)
         if self._count == 1 or len(first_tasks) < 2:
-            yield from (function(self._state, task) for task in tasks)
+            yield from (function(self._own_state(), task) for task in tasks)
             return
         # Not forked: the caller may have threads, such as TensorFlow's or a progress bar's.
         self._pool = self._pool or ProcessPoolExecutor(
-            self._count, multiprocessing.get_context("spawn"), _start_worker, (self._state,)
+            self._count, multiprocessing.get_context("spawn"), _start_worker, (self._make_state,)
         )
         in_flight: collections.deque[Future[Result]] = collections.deque()
         try:
@@ -65,7 +65,7 @@ class Workers(Generic[State]):
 
 @contextlib.contextmanager
 def _interrupts_held() -> Iterator[None]:
-    """A worker started meanwhile inherits this for good, and so leaves Ctrl-C to its parent."""
+    """Blocks Ctrl-C. A worker that starts meanwhile keeps it blocked, and leaves it to its parent."""
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
         yield
@@ -73,13 +73,14 @@ def _interrupts_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
-def _start_worker(state: Any) -> None:
+def _start_worker(make_state: Callable[[], Any]) -> None:
     global _worker_state
-    _worker_state = state
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    _worker_state = make_state()
 
 
 def _exit_with_parent() -> None:
+    """A worker whose parent was killed would otherwise wait for tasks for ever."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

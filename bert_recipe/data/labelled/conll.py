@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bert_recipe.data.dataset import Example
+from bert_recipe.data.decoding import read_lines
 from bert_recipe.data.labelled.framing import Framer
-from bert_recipe.data.labelled.lines import read_lines
 from bert_recipe.data.labelled.tables import Row
 from bert_recipe.data.vocabulary import UNK
 from bert_recipe.errors import UserError
@@ -101,7 +101,7 @@ def sentence_examples(
 
 
 def _rows(lines: list[str]) -> list[Row]:
-    """One for each line but the comments. Those without cells end a sentence."""
+    """A row for each line that is not a comment. A row without cells ends a sentence."""
     split = _splitter([line.strip() for line in lines if line.strip()])
     rows = []
     for number, line in enumerate(lines, 1):
@@ -139,7 +139,7 @@ def _named_columns(row: Row) -> tuple[int, int] | None:
 
 
 def _find_columns(rows: Sequence[Row], word_column: int | None, tag_column: int | None) -> tuple[int, int]:
-    """From 0. Tags are in the last column that looks like them, words in the first other that is no count."""
+    """Counted from 0: the first column that is not tags or numbers, and the last that looks like tags."""
     columns = range(len(rows[0].cells))
     tagged = [n for n in columns if 2 * sum(_is_prefixed(row.cells[n]) for row in rows) > len(rows)]
     tag_at = tag_column - 1 if tag_column else (tagged or columns)[-1]
@@ -152,7 +152,7 @@ def _is_prefixed(tag: str) -> bool:
 
 
 def _check_columns(path: str, rows: Sequence[Row], word_at: int, tag_at: int) -> None:
-    """Any set of tags will do, but a stray one among O, B- and I- is a slip, and would become a class."""
+    """Refuses a tag without a prefix if others have one: it is a typing slip, and would become a class."""
     for line, cells in rows:
         if not (cells[word_at] and cells[tag_at]):
             raise UserError(

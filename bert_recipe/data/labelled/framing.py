@@ -34,7 +34,7 @@ class Framer:
 
 
 def truncate(segments: Sequence[list[int]], room: int) -> list[list[int]]:
-    """Cuts the end off whichever of a pair is longer. As in the original, the second yields in a tie."""
+    """Cuts the end off whichever of a pair is longer. In a tie it is the second, as in Google's code."""
     if len(segments) == 1:
         return [segments[0][:room]]
     first, second = segments

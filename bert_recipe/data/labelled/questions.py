@@ -6,9 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from bert_recipe import files
-from bert_recipe.data.decoding import JSON_LINES, extension
-from bert_recipe.data.labelled.lines import read_lines
-from bert_recipe.data.labelled.tables import parse_json_lines
+from bert_recipe.data.decoding import JSON_LINES, extension, json_objects, read_lines
 from bert_recipe.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -31,7 +29,7 @@ class Question(NamedTuple):
 def read_questions(path: str) -> list[Question]:
     lines = read_lines(path, compose_accents=False)
     if extension(path) in JSON_LINES:
-        records = parse_json_lines(path, lines)
+        records = json_objects(enumerate(lines, 1), path)
         entries = [(f"{path}, line {line}", record, record) for line, record in records]
     else:
         entries = list(_nested_entries(path, files.parse_json("\n".join(lines), path)))
@@ -81,7 +79,7 @@ def answer_spans(path: str, questions: list[Question]) -> list[tuple[int, int] |
 
 
 def _nested_entries(path: str, content: Any) -> Iterator[tuple[str, Any, Any]]:
-    """A place for messages, the paragraph and the question. SQuAD's files have all on one line."""
+    """Each question with its paragraph and its place. A line number would not help: SQuAD is one line."""
     for a, article in enumerate(_field(path, content, "data", list)):
         for p, paragraph in enumerate(_field(f"{path}, data[{a}]", article, "paragraphs", list)):
             place = f"{path}, data[{a}].paragraphs[{p}]"

@@ -8,6 +8,7 @@ from bert_recipe import files
 from bert_recipe.errors import UserError
 
 Split = Literal["train", "eval", "predict"]
+FileNames = Mapping[Split, Sequence[str]]
 
 _STEMS: dict[Split, tuple[str, ...]] = {
     "train": ("train",),
@@ -27,22 +28,15 @@ def customary_names(*extensions: str) -> dict[Split, list[str]]:
 class Splits:
     """A split's file is the one given for it, or else the first of its `names` that `folder` has."""
 
-    def __init__(
-        self, folder: str | None, names: Mapping[Split, Sequence[str]], given: Mapping[Split, str | None]
-    ) -> None:
+    def __init__(self, folder: str | None, names: FileNames, given: Mapping[Split, str | None]) -> None:
         self._folder = folder
         self._names, self._given = names, given
         if self._folder and not files.is_remote(self._folder) and not os.path.isdir(self._folder):
             raise UserError(f"--data_dir={folder} is not a folder. For a single file, use --train_file.")
 
     def find(self, split: Split) -> str | None:
-        if given := self._given.get(split):
-            return given
-        if not self._folder:
-            return None
-        return next(
-            filter(files.exists, (os.path.join(self._folder, name) for name in self._names[split])), None
-        )
+        usual = [os.path.join(self._folder, name) for name in self._names[split]] if self._folder else []
+        return self._given.get(split) or next(filter(files.exists, usual), None)
 
     def require(self, split: Split) -> str:
         if path := self.find(split):

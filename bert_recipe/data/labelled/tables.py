@@ -5,12 +5,10 @@ import json
 import logging
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from bert_recipe import files
-from bert_recipe.data.decoding import JSON_LINES, extension
-from bert_recipe.data.labelled.lines import read_lines
+from bert_recipe.data.decoding import JSON_LINES, extension, json_objects, read_lines
 from bert_recipe.errors import UserError, suggestion
 
 logger = logging.getLogger(__name__)
@@ -57,18 +55,12 @@ def read_table(
     if first is None:
         raise UserError(f"{path} is empty.")
     if extension(path) in (".json", *JSON_LINES) or re.match(r'\s*\{\s*"', first):
-        rows = [_json_row(path, line, record, columns) for line, record in parse_json_lines(path, lines)]
+        rows = [_json_row(path, *numbered, columns) for numbered in json_objects(enumerate(lines, 1), path)]
     else:
         rows = _delimited_rows(path, lines, columns, known or TableFormat())
     if not rows:
         raise UserError(f"{path} has no rows below its header.")
     return rows
-
-
-def parse_json_lines(path: str, lines: Sequence[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            yield number, files.parse_json_line(line, f"{path}, line {number}")
 
 
 def _key(name: str) -> str:

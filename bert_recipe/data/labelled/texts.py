@@ -2,24 +2,27 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from bert_recipe.data.labelled.labels import LabelColumn
-from bert_recipe.data.labelled.splits import Split, customary_names
+from bert_recipe.data.labelled.splits import FileNames, Split, customary_names
 from bert_recipe.data.labelled.tables import Row, TableFormat, read_table
 from bert_recipe.errors import UserError, suggestion
 
 logger = logging.getLogger(__name__)
 
 _UNQUOTED = TableFormat(unquoted=True)
-_GLUE_FILES: dict[Split, list[str]] = {"train": ["train.tsv"], "eval": ["dev.tsv"], "predict": ["test.tsv"]}
 _PAIR = ("sentence1", "sentence2")
 _BINARY = ("0", "1")
 _ENTAILMENT = ("entailment", "not_entailment")
 _INFERENCE = ("contradiction", "entailment", "neutral")
 _CORRELATIONS = ("pearson", "spearman")
 _F1 = ("accuracy", "f1", "precision", "recall")
+
+
+def _file_names(train: str = "train.tsv", dev: str = "dev.tsv", test: str = "test.tsv") -> FileNames:
+    return {"train": [train], "eval": [dev], "predict": [test]}
 
 
 class Texts(NamedTuple):
@@ -36,7 +39,7 @@ class Layout:
     classes: tuple[str, ...] = ()  # Empty if they come from the data, or if there are none.
     metrics: tuple[str, ...] = ("accuracy",)
     is_regression: bool = False
-    file_names: Mapping[Split, Sequence[str]] = dataclasses.field(default_factory=lambda: _GLUE_FILES)
+    file_names: FileNames = dataclasses.field(default_factory=_file_names)
     table_format: TableFormat = _UNQUOTED
 
     def read(self, path: str, split: Split, encoding: str = "utf-8") -> Texts:
@@ -50,12 +53,11 @@ class Layout:
                 logger.warning(
                     "%s, line %d: %r is empty (rows like this: %d).", path, empty[0], column, len(empty)
                 )
-        if split != "predict" and (
-            blank := [n for n, parts in zip(lines, texts, strict=True) if not any(parts)]
-        ):
+        if split == "predict":
+            return Texts(path, lines, texts, None)
+        if blank := [line for line, parts in zip(lines, texts, strict=True) if not any(parts)]:
             raise UserError(f"{path}, line {blank[0]}: the row has no text. Add it or remove the row.")
-        labels = None if split == "predict" else LabelColumn(path, lines, [row.cells[-1] for row in rows])
-        return Texts(path, lines, texts, labels)
+        return Texts(path, lines, texts, LabelColumn(path, lines, [row.cells[-1] for row in rows]))
 
     def _rows(self, path: str, split: Split, encoding: str) -> list[Row]:
         return read_table(path, self._columns(split), encoding, self.table_format)
@@ -94,11 +96,7 @@ class _Xnli(Layout):
 
 
 def _mnli(genres: str) -> Layout:
-    names: dict[Split, list[str]] = {
-        "train": ["train.tsv"],
-        "eval": [f"dev_{genres}.tsv"],
-        "predict": [f"test_{genres}.tsv"],
-    }
+    names = _file_names("train.tsv", f"dev_{genres}.tsv", f"test_{genres}.tsv")
     return Layout(_PAIR, "gold_label", _INFERENCE, file_names=names)
 
 
@@ -128,11 +126,8 @@ def published_layout(task_name: str, language: str = "zh", train_language: str |
     """`task_name` may be in any letter case, with or without its hyphen. The languages are XNLI's."""
     bare = task_name.lower().replace("-", "").replace("_", "")
     if bare == "xnli":
-        names: dict[Split, list[str]] = {
-            "train": [f"multinli/multinli.train.{train_language or language}.tsv"],
-            "eval": ["xnli.dev.tsv"],
-            "predict": ["xnli.test.tsv"],
-        }
+        train = f"multinli/multinli.train.{train_language or language}.tsv"
+        names = _file_names(train, "xnli.dev.tsv", "xnli.test.tsv")
         return _Xnli(_PAIR, "gold_label", _INFERENCE, file_names=names, language=language)
     for name, layout in _GLUE.items():
         if name.replace("-", "") == bare:

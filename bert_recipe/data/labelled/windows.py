@@ -43,7 +43,7 @@ class Windows:
     def owners(self) -> np.ndarray:
         """For each piece, the window in which it has most context on its shorter side."""
         pieces = np.arange(len(self.passage.ids))
-        # A hundredth of the window's length breaks ties, as in the original.
+        # A hundredth of the window's length breaks ties, as in Google's code.
         margins = [np.minimum(pieces - r.start, r.stop - 1 - pieces) for r in self.ranges]
         scores = [np.where(m < 0, -1, m + 0.01 * len(r)) for m, r in zip(margins, self.ranges, strict=True)]
         return np.argmax(scores, 0)

@@ -1,15 +1,23 @@
-"""The tokenized corpus and its splits, in scratch files."""
+"""The tokenized corpus in scratch files, from which records are made.
+
+The files are read with `pread` and never mapped. Their pages then belong to the system's cache and not to the
+process, whose memory stays the same for any size of corpus.
+"""
 
 import dataclasses
+import os
+import weakref
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
-from bert_recipe.data.corpus.disk_array import DiskArray
 from bert_recipe.data.corpus.encoder import EncodedDocuments
-from bert_recipe.data.corpus.permutation import permute
+from bert_recipe.data.order import permute
 
+_ITEMS_PER_CHUNK = 1 << 16
 DOCUMENT = np.dtype([("first_sentence", np.int64), ("sentence_count", np.int64)])
 # The two segments of a record, as ranges of the corpus's tokens.
 PAIR = np.dtype(
@@ -23,6 +31,39 @@ PAIR = np.dtype(
 )
 
 
+class DiskArray:
+    def __init__(self, path: Path, dtype: DTypeLike) -> None:
+        self.dtype = np.dtype(dtype)
+        self._path = path
+        self._descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets the same file, through a descriptor of its own."""
+        return DiskArray, (self._path, self.dtype)
+
+    def __len__(self) -> int:
+        return os.fstat(self._descriptor).st_size // self.dtype.itemsize
+
+    def extend(self, values: ArrayLike) -> None:
+        with open(self._path, "ab") as file:
+            file.write(np.asarray(values, self.dtype).tobytes())
+
+    def read_bytes(self, start: int, stop: int) -> bytes:
+        return os.pread(self._descriptor, (stop - start) * self.dtype.itemsize, start * self.dtype.itemsize)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return np.frombuffer(self.read_bytes(start, stop), self.dtype)
+
+    def take(self, indices: np.ndarray) -> np.ndarray:
+        return np.frombuffer(b"".join(self.read_bytes(at, at + 1) for at in indices.tolist()), self.dtype)
+
+    def chunks(self) -> Iterator[tuple[int, np.ndarray]]:
+        """The whole array in order, each chunk with the index of its first item."""
+        for start in range(0, len(self), _ITEMS_PER_CHUNK):
+            yield start, self.read(start, start + _ITEMS_PER_CHUNK)
+
+
 @dataclasses.dataclass(frozen=True)
 class Split:
     name: str
@@ -32,7 +73,7 @@ class Split:
     pairs: DiskArray
 
 
-class TokenStore:
+class TokenizedCorpus:
     def __init__(self, folder: Path, token_dtype: DTypeLike) -> None:
         self._folder = folder
         self.tokens = DiskArray(folder / "tokens", token_dtype)
@@ -57,10 +98,10 @@ class TokenStore:
         self.tokens.extend(encoded.tokens)
 
     def split(self, eval_documents: int, seed: int) -> list[Split]:
-        """Sets aside so many documents at random. Which ones does not depend on the records' settings."""
+        """Holds out `eval_documents` at random. The choice depends only on the corpus and the seed."""
         train, held_out = self._empty_split("train"), self._empty_split("eval")
         for start, documents in self.documents.chunks():
-            ranks = permute(start + np.arange(len(documents)), len(self.documents), f"split {seed}")
+            ranks = permute(start + np.arange(len(documents)), len(self.documents), seed)
             train.documents.extend(documents[ranks >= eval_documents])
             held_out.documents.extend(documents[ranks < eval_documents])
         return [train, held_out] if eval_documents else [train]
