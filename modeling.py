@@ -1,4 +1,4 @@
-"""The model, under the module name that users of the original import."""
+"""The model, under the module name that users of NVIDIA's recipe import."""
 
 from bert_recipe.model.config import BertConfig
 from bert_recipe.model.dropout import dropout_key

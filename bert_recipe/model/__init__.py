@@ -1,1 +1,1 @@
-"""The BERT encoder, its heads, and weights in and out."""
+"""The architectures, the heads that tasks put on them, and weights in and out."""

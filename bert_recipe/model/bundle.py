@@ -1,5 +1,6 @@
 """Name-based TensorFlow checkpoints: `<prefix>.index` and its data files."""
 
+import glob
 import os
 import re
 import tempfile
@@ -27,14 +28,9 @@ def prefix_for(folder: str, step: int) -> str:
     return os.path.join(folder, f"model.ckpt-{step}")
 
 
-def is_folder(path: str) -> bool:
-    return tf.io.gfile.isdir(path) if files.is_remote(path) else os.path.isdir(path)
-
-
 def names_in(folder: str) -> list[str]:
-    """The sorted names in a local or remote folder. A folder that does not exist has none."""
-    listing = tf.io.gfile.listdir if files.is_remote(folder) else os.listdir
-    return sorted(name.rstrip("/") for name in listing(folder)) if is_folder(folder) else []
+    """Leaves out hidden names, such as the "._" twins that macOS adds to archives."""
+    return [os.path.basename(path) for path in files.matches_in(folder, "*")]
 
 
 def saved_steps(folder: str) -> list[int]:
@@ -80,10 +76,8 @@ class Bundle:
         links = plainly_named_folder()
         weakref.finalize(self, links.cleanup)
         folder, stem = os.path.split(self.prefix)
-        folder = os.path.realpath(folder)
-        for name in names_in(folder):
-            if name.startswith(f"{stem}."):
-                os.symlink(os.path.join(folder, name), f"{links.name}/checkpoint{name.removeprefix(stem)}")
+        for path in files.matches_in(os.path.realpath(folder), f"{glob.escape(stem)}.*"):
+            os.symlink(path, f"{links.name}/checkpoint{os.path.basename(path).removeprefix(stem)}")
         return f"{links.name}/checkpoint"
 
     def _damaged(self, error: Exception) -> DamagedCheckpoint:

@@ -6,16 +6,11 @@ import os
 
 from bert_recipe import files
 from bert_recipe.errors import UserError, refuse_later_format
+from bert_recipe.model.architecture import naming
+from bert_recipe.model.names import TASK_SCOPES
 
 HEAD_NAME = "head.json"
 FORMAT_VERSION = 1
-# Each kind of head is a `LinearHead` in this scope.
-HEAD_SCOPES = {
-    "classification": "",
-    "regression": "",
-    "question_answering": "cls/squad",
-    "token_classification": "cls/tagger",
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +19,8 @@ class HeadInfo:
     labels: tuple[str, ...] = ()  # A label's id is its position. Regression and answering need none.
 
     def __post_init__(self) -> None:
-        if not isinstance(self.kind, str) or self.kind not in HEAD_SCOPES:
-            raise UserError(f"A head's kind must be one of {', '.join(HEAD_SCOPES)}, not {self.kind!r}.")
+        if not isinstance(self.kind, str) or self.kind not in TASK_SCOPES:
+            raise UserError(f"A head's kind must be one of {', '.join(TASK_SCOPES)}, not {self.kind!r}.")
         if not isinstance(self.labels, list | tuple) or not all(isinstance(x, str) for x in self.labels):
             raise UserError(f"A head's labels must be a list of strings, not {self.labels!r}.")
         if self.has_labels and not self.labels:
@@ -38,12 +33,8 @@ class HeadInfo:
 
     @property
     def reads_each_token(self) -> bool:
-        """The other heads read the pooler's output."""
+        """The other heads read one vector for each example."""
         return self.kind in ("question_answering", "token_classification")
-
-    @property
-    def scope(self) -> str:
-        return HEAD_SCOPES[self.kind]
 
     @property
     def classes(self) -> int:
@@ -56,11 +47,13 @@ class HeadInfo:
         if not isinstance(content, dict) or type(version := content.get("format_version")) is not int:
             raise UserError(f"{path} must be a JSON object with a format_version, a kind and labels.")
         refuse_later_format(path, version, FORMAT_VERSION)
-        try:
+        with naming(path):
             return cls(content.get("kind", ""), content.get("labels", ()))
-        except UserError as error:
-            raise UserError(f"{path}: {error}") from None
 
     def to_json_string(self) -> str:
         content = {"format_version": FORMAT_VERSION, "kind": self.kind, "labels": self.labels}
         return json.dumps(content, indent=2) + "\n"
+
+
+def unnamed_labels(count: int) -> tuple[str, ...]:
+    return tuple(f"LABEL_{index}" for index in range(count))

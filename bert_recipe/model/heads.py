@@ -1,13 +1,14 @@
-"""The layers that turn the encoder's states into logits, and the pre-training model."""
+"""The layers that turn an encoder's states into logits, and the models that training builds from them."""
 
 import tensorflow as tf
 
 from bert_recipe.data.batch import Batch
 from bert_recipe.model import ops
-from bert_recipe.model.config import BertConfig
-from bert_recipe.model.encoder import BertModel
+from bert_recipe.model.architecture import ModelConfig
+from bert_recipe.model.dropout import Key, dropout
+from bert_recipe.model.head_info import HeadInfo
 from bert_recipe.model.layers import Dense, Layer, LayerNorm, ModelOptions
-from bert_recipe.model.products import projected_cross_entropy
+from bert_recipe.model.names import MASKED_LANGUAGE, NEXT_SENTENCE, TASK_SCOPES
 
 __all__ = ["BertForPretraining", "LinearHead", "MaskedLanguageHead"]
 
@@ -16,11 +17,10 @@ _IMPOSSIBLE_LOGIT = -3e4  # Within float16's range.
 
 
 class MaskedLanguageHead(Layer):
-    def __init__(self, config: BertConfig, options: ModelOptions) -> None:
-        super().__init__(config, options, "cls/predictions")
-        size = config.hidden_size
-        self.dense = Dense(config, options, f"{self.scope}/transform/dense", size, size)
-        self.norm = LayerNorm(config, options, f"{self.scope}/transform")
+    def __init__(self, config: ModelConfig, options: ModelOptions) -> None:
+        super().__init__(config, options, MASKED_LANGUAGE)
+        self.dense = Dense(self, "transform/dense", config.hidden_size, config.hidden_size)
+        self.norm = LayerNorm(self, "transform/LayerNorm")
         self.bias = self.zero_weight("output_bias", config.vocab_size)
 
     def __call__(self, states: tf.Tensor, word_embeddings: tf.Variable) -> tf.Tensor:
@@ -36,16 +36,16 @@ class MaskedLanguageHead(Layer):
         if self.options.tensor_cores or self.options.compute_dtype != tf.float32:
             return ops.cross_entropy(self(states, word_embeddings), labels)
         table, bias = self.cast(word_embeddings), self.cast(self.bias)
-        return projected_cross_entropy(self._transform(states), table, bias, labels)
+        return ops.projected_cross_entropy(self._transform(states), table, bias, labels)
 
     def _transform(self, states: tf.Tensor) -> tf.Tensor:
         return self.norm(ops.activate(self.dense(states), self.config.hidden_act))  # [P, H]
 
 
 class LinearHead(Layer):
-    """`output_weights` of shape `[classes, H]` and `output_bias`, as in the original's classifiers."""
+    """`output_weights` of shape `[classes, H]` and `output_bias`, as in Google's classifiers."""
 
-    def __init__(self, config: BertConfig, options: ModelOptions, scope: str, classes: int) -> None:
+    def __init__(self, config: ModelConfig, options: ModelOptions, scope: str, classes: int) -> None:
         super().__init__(config, options, scope)
         self.weights = self.random_weight("output_weights", [classes, config.hidden_size])
         self.bias = self.zero_weight("output_bias", classes)
@@ -56,24 +56,50 @@ class LinearHead(Layer):
         return tf.cast(logits, tf.float32) + tf.cast(self.bias, tf.float32)
 
 
-class BertForPretraining(tf.Module):
-    """The encoder with the masked-language head, which shares its embeddings, and the next-sentence head."""
+class PretrainingModel(tf.Module):
+    """An encoder with the masked-language head, which shares its embeddings, and a next-sentence head."""
 
-    def __init__(self, config: BertConfig, options: ModelOptions | None = None) -> None:
+    def __init__(
+        self, config: ModelConfig, options: ModelOptions | None = None, next_sentence: bool = True
+    ) -> None:
         super().__init__()
-        self.bert = BertModel(config, options)
-        self.masked_language = MaskedLanguageHead(config, self.bert.options)
-        self.next_sentence = LinearHead(config, self.bert.options, "cls/seq_relationship", 2)
+        options = options or ModelOptions()
+        self.encoder = config.build_encoder(options, pooled=next_sentence)
+        self.masked_language = MaskedLanguageHead(config, options)
+        self.next_sentence = LinearHead(config, options, NEXT_SENTENCE, 2) if next_sentence else None
 
-    def __call__(self, batch: Batch, dropout_key: tf.Tensor | None = None) -> tuple[tf.Tensor, tf.Tensor]:
+    def __call__(self, batch: Batch, dropout_key: Key = None) -> tuple[tf.Tensor, tf.Tensor | None]:
         """Logits for each masked position, `[P, vocabulary]`, and for each example, `[E, 2]`."""
-        at_positions, pooled = self.bert.encode(batch, dropout_key)
-        return self.masked_language(at_positions, self.bert.embeddings.words), self.next_sentence(pooled)
+        at_positions, pooled = self.encoder.encode(batch, dropout_key)
+        word_logits = self.masked_language(at_positions, self.encoder.embeddings.words)
+        return word_logits, self.next_sentence and self.next_sentence(pooled)
 
-    def losses(self, batch: Batch, dropout_key: tf.Tensor | None = None) -> tuple[tf.Tensor, tf.Tensor]:
+    def losses(self, batch: Batch, dropout_key: Key = None) -> tuple[tf.Tensor, tf.Tensor | None]:
         """The cross-entropy of those logits with the batch's labels: `[P]` and `[E]`."""
-        at_positions, pooled = self.bert.encode(batch, dropout_key)
+        at_positions, pooled = self.encoder.encode(batch, dropout_key)
         return (
-            self.masked_language.losses(at_positions, self.bert.embeddings.words, batch.position_labels),
-            ops.cross_entropy(self.next_sentence(pooled), batch.labels),
+            self.masked_language.losses(at_positions, self.encoder.embeddings.words, batch.position_labels),
+            self.next_sentence and ops.cross_entropy(self.next_sentence(pooled), batch.labels),
         )
+
+
+class BertForPretraining(PretrainingModel):
+    bert = property(lambda self: self.encoder)
+
+
+class FineTuningModel(tf.Module):
+    """An encoder under the linear head of a task."""
+
+    def __init__(self, config: ModelConfig, head: HeadInfo, options: ModelOptions | None = None) -> None:
+        super().__init__()
+        self.encoder = config.build_encoder(options or ModelOptions(), pooled=True)
+        self.head = LinearHead(config, self.encoder.options, TASK_SCOPES[head.kind], head.classes)
+        self._reads_each_token = head.reads_each_token
+        # Google's code has no dropout under its SQuAD head.
+        self._dropout_rate = 0.0 if head.kind == "question_answering" else self.encoder.task_dropout
+
+    def __call__(self, batch: Batch, dropout_key: Key = None) -> tf.Tensor:
+        """Float32 logits: `[E, classes]` from a head on whole examples, else `[P, classes]`."""
+        at_positions, pooled = self.encoder.encode(batch, dropout_key)
+        states = at_positions if self._reads_each_token else pooled
+        return self.head(dropout(states, self._dropout_rate, dropout_key, "head"))

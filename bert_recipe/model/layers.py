@@ -1,4 +1,4 @@
-"""The layers that BERT is made of, holding their variables under the original's names."""
+"""The small layers that every architecture is made of. A variable has the name that checkpoints give it."""
 
 import dataclasses
 import hashlib
@@ -9,8 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from bert_recipe.model import ops
-from bert_recipe.model.config import BertConfig
-from bert_recipe.model.products import cpu_matmul
+from bert_recipe.model.architecture import ModelConfig
 
 __all__ = ["ModelOptions"]
 
@@ -20,7 +19,7 @@ class ModelOptions:
     """How a model computes. Nothing here changes its variables' names or shapes."""
 
     compute_dtype: tf.DType = tf.float32
-    # Layer-norm parameters are float32 regardless: they are few, and float16 is coarse near 1.
+    # Layer-norm parameters are always float32: they are few, and float16 is coarse near 1.
     variable_dtype: tf.DType = tf.float32
     seed: int = 0
     recompute_activations: bool = False
@@ -28,15 +27,16 @@ class ModelOptions:
 
 
 class Layer(tf.Module):
-    def __init__(self, config: BertConfig, options: ModelOptions, scope: str) -> None:
+    def __init__(self, config: ModelConfig, options: ModelOptions, scope: str) -> None:
         super().__init__()
-        self.config = config
-        self.options = options
-        self.scope = scope
+        self.config, self.options, self.scope = config, options, scope
+
+    def scoped(self, name: str) -> str:
+        return posixpath.join(self.scope, name)
 
     def random_weight(self, name: str, shape: Sequence[int]) -> tf.Variable:
         """A normal distribution cut at two deviations. It depends on the seed and the name alone."""
-        name = posixpath.join(self.scope, name)
+        name = self.scoped(name)
         rng = np.random.default_rng(list(hashlib.sha256(f"{self.options.seed}:{name}".encode()).digest()))
         values = rng.standard_normal(np.prod(shape), np.float32)
         outliers = np.flatnonzero(abs(values) > 2)
@@ -47,15 +47,13 @@ class Layer(tf.Module):
         return tf.Variable(tf.cast(values.reshape(shape), self.options.variable_dtype), name=name)
 
     def zero_weight(self, name: str, size: int) -> tf.Variable:
-        return tf.Variable(
-            tf.zeros([size], self.options.variable_dtype), name=posixpath.join(self.scope, name)
-        )
+        return tf.Variable(tf.zeros([size], self.options.variable_dtype), name=self.scoped(name))
 
     def cast(self, values: tf.Tensor | tf.Variable) -> tf.Tensor:
         return tf.cast(tf.convert_to_tensor(values), self.options.compute_dtype)
 
     def matmul(self, a: tf.Tensor, b: tf.Tensor | tf.Variable, transpose_b: bool = False) -> tf.Tensor:
-        multiply = tf.matmul if self.options.tensor_cores else cpu_matmul
+        multiply = tf.matmul if self.options.tensor_cores else ops.cpu_matmul
         return multiply(a, self.cast(b), transpose_b=transpose_b)
 
     def add_bias(self, values: tf.Tensor, bias: tf.Tensor | tf.Variable) -> tf.Tensor:
@@ -64,10 +62,8 @@ class Layer(tf.Module):
 
 
 class Dense(Layer):
-    def __init__(
-        self, config: BertConfig, options: ModelOptions, scope: str, inputs: int, units: int
-    ) -> None:
-        super().__init__(config, options, scope)
+    def __init__(self, parent: Layer, name: str, inputs: int, units: int) -> None:
+        super().__init__(parent.config, parent.options, parent.scoped(name))
         self.kernel = self.random_weight("kernel", [inputs, units])
         self.bias = self.zero_weight("bias", units)
 
@@ -76,10 +72,10 @@ class Dense(Layer):
 
 
 class LayerNorm(Layer):
-    def __init__(self, config: BertConfig, options: ModelOptions, scope: str) -> None:
-        super().__init__(config, options, f"{scope}/LayerNorm")
-        self.beta = tf.Variable(tf.zeros([config.hidden_size]), name=f"{self.scope}/beta")
-        self.gamma = tf.Variable(tf.ones([config.hidden_size]), name=f"{self.scope}/gamma")
+    def __init__(self, parent: Layer, name: str = "LayerNorm") -> None:
+        super().__init__(parent.config, parent.options, parent.scoped(name))
+        self.beta = tf.Variable(tf.zeros([self.config.hidden_size]), name=self.scoped("beta"))
+        self.gamma = tf.Variable(tf.ones([self.config.hidden_size]), name=self.scoped("gamma"))
 
     def __call__(self, values: tf.Tensor) -> tf.Tensor:
         normalized = ops.normalize(tf.cast(values, tf.float32), self.config.layer_norm_eps)

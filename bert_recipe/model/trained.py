@@ -2,7 +2,7 @@
 
 import logging
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Callable
 
 import tensorflow as tf
 
@@ -10,22 +10,21 @@ from bert_recipe.data.tokenization import FullTokenizer
 from bert_recipe.data.vocabulary import CLS, SEP, load_vocab
 from bert_recipe.errors import UserError
 from bert_recipe.model import weights
-from bert_recipe.model.config import BertConfig
-from bert_recipe.model.encoder import BertModel, BertOutput
-from bert_recipe.model.head_info import HEAD_NAME, HEAD_SCOPES, HeadInfo
+from bert_recipe.model.config import ModelConfig, read_config
+from bert_recipe.model.head_info import HEAD_NAME, HeadInfo, unnamed_labels
 from bert_recipe.model.heads import LinearHead, MaskedLanguageHead
 from bert_recipe.model.layers import ModelOptions, named_variables
-from bert_recipe.model.sources.base import WORD_BIAS, Source, StoredTensor
-from bert_recipe.model.sources.huggingface import unnamed_labels
+from bert_recipe.model.names import NEXT_SENTENCE, TASK_SCOPES, WORD_BIAS
+from bert_recipe.model.sources.base import Source
 from bert_recipe.model.sources.locate import locate
+from bert_recipe.model.transformer import BertOutput
 
 logger = logging.getLogger(__name__)
 
-_NEXT_SENTENCE = "cls/seq_relationship"
-_POOLER = "bert/pooler"
+Outputs = dict[str, tf.Tensor]
 
 
-class TrainedModel:
+class TrainedModel(tf.Module):
     """For inference in float32. A part that the source lacks is None, and is never filled in at random.
 
     `config_file`, `vocab_file` and `do_lower_case` take the place of what comes with `source`.
@@ -38,31 +37,35 @@ class TrainedModel:
         vocab_file: str | None = None,
         do_lower_case: bool | None = None,
     ) -> None:
+        super().__init__()
         self.source = locate(source)
         self.config = config = _config(source, config_file)
         self.tokenizer = _tokenizer(source, config, vocab_file, do_lower_case)
         stored = self.source.tensors()
         self.head = _head(self.source, stored)
-        self.has_pooler = f"{_POOLER}/dense/kernel" in stored
 
         options = ModelOptions(tensor_cores=False)
-        self.bert = BertModel(config, options)
+        has_pooler = any("/pooler/" in name for name in stored)
+        pooled = has_pooler or bool(self.head and not self.head.reads_each_token)
+        self.encoder = config.build_encoder(options, pooled)
+        self.bert = self.encoder
         self.task_head = self.masked_language = self.next_sentence = None
         if self.head:
-            self.task_head = LinearHead(config, options, self.head.scope, self.head.classes)
+            self.task_head = LinearHead(config, options, TASK_SCOPES[self.head.kind], self.head.classes)
         elif WORD_BIAS in stored:
             self.masked_language = MaskedLanguageHead(config, options)
-            if self.has_pooler and f"{_NEXT_SENTENCE}/output_weights" in stored:
-                self.next_sentence = LinearHead(config, options, _NEXT_SENTENCE, 2)
+            if pooled and f"{NEXT_SENTENCE}/output_weights" in stored:
+                self.next_sentence = LinearHead(config, options, NEXT_SENTENCE, 2)
 
-        keeps_pooler = self.has_pooler or bool(self.head and not self.head.reads_each_token)
-        self.weights = {
-            name: variable
-            for part in filter(None, (self.bert, self.task_head, self.masked_language, self.next_sentence))
-            for name, variable in named_variables(part).items()
-            if keeps_pooler or not name.startswith(_POOLER)
-        }
-        self._load(source, stored)
+        self.weights = named_variables(self)
+        if self.weights.keys() & stored.keys() and (missing := [n for n in self.weights if n not in stored]):
+            raise UserError(
+                f"{self.source.name} lacks {missing[0]}, which the config calls for. Use the config that "
+                "the checkpoint was trained with."
+            )
+        values = weights.load_weights(source, {name: tuple(v.shape) for name, v in self.weights.items()})
+        for name, variable in self.weights.items():
+            variable.assign(values.pop(name))
 
     def require_tokenizer(self) -> FullTokenizer:
         if self.tokenizer is None:
@@ -73,10 +76,9 @@ class TrainedModel:
         """`[..., vocabulary]` for final states `[..., H]`."""
         if self.masked_language is None:
             raise UserError(f"{self.source.name} has no masked-language head. Use a pre-trained model.")
-        flat = self.masked_language(tf.reshape(states, [-1, states.shape[-1]]), self.bert.embeddings.words)
-        return _unflatten(flat, states)
+        return _apply_flat(self.masked_language, states, self.encoder.embeddings.words)
 
-    def head_outputs(self, encoded: BertOutput) -> dict[str, tf.Tensor]:
+    def head_outputs(self, encoded: BertOutput) -> Outputs:
         """The logits of every head that the model has."""
         states, outputs = encoded.sequence_output, {}
         if self.masked_language:
@@ -85,32 +87,23 @@ class TrainedModel:
             outputs["next_sentence_logits"] = self.next_sentence(encoded.pooled_output)
         if self.head and self.task_head:
             inputs = states if self.head.reads_each_token else encoded.pooled_output
-            logits = _unflatten(self.task_head(tf.reshape(inputs, [-1, inputs.shape[-1]])), inputs)
+            logits = _apply_flat(self.task_head, inputs)
             if self.head.kind == "question_answering":
                 outputs["start_logits"], outputs["end_logits"] = tf.unstack(logits, axis=-1)
             else:
                 outputs["logits"] = logits
         return outputs
 
-    def _load(self, source: str, stored: Mapping[str, StoredTensor]) -> None:
-        shapes = {name: tuple(variable.shape) for name, variable in self.weights.items()}
-        if shapes.keys() & stored.keys() and (missing := [name for name in shapes if name not in stored]):
-            raise UserError(
-                f"{self.source.name} lacks {missing[0]}, which the config calls for. Use the config that "
-                "the checkpoint was trained with."
-            )
-        values = weights.load_weights(source, shapes)
-        for name, variable in self.weights.items():
-            variable.assign(values.pop(name))
+
+def _apply_flat(head: Callable[..., tf.Tensor], states: tf.Tensor, *arguments: tf.Variable) -> tf.Tensor:
+    """Runs a head, which takes a matrix, on states with any number of leading axes."""
+    logits = head(tf.reshape(states, [-1, states.shape[-1]]), *arguments)
+    return tf.reshape(logits, tf.concat([tf.shape(states)[:-1], [logits.shape[-1]]], 0))
 
 
-def _unflatten(flat: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
-    return tf.reshape(flat, tf.concat([tf.shape(like)[:-1], [flat.shape[-1]]], 0))
-
-
-def _config(source: str, config_file: str | None) -> BertConfig:
+def _config(source: str, config_file: str | None) -> ModelConfig:
     if config_file:
-        given = BertConfig.from_json_file(config_file)
+        given = read_config(config_file)
         weights.compare_config(given, source)
         return given
     if config := weights.find_config(source):
@@ -119,7 +112,7 @@ def _config(source: str, config_file: str | None) -> BertConfig:
 
 
 def _tokenizer(
-    source: str, config: BertConfig, vocab_file: str | None, do_lower_case: bool | None
+    source: str, config: ModelConfig, vocab_file: str | None, do_lower_case: bool | None
 ) -> FullTokenizer | None:
     if not (vocab_file := vocab_file or weights.find_vocab(source)):
         return None
@@ -131,9 +124,9 @@ def _tokenizer(
     return FullTokenizer(vocabulary, not vocabulary.is_cased() if do_lower_case is None else do_lower_case)
 
 
-def _head(source: Source, stored: Mapping[str, StoredTensor]) -> HeadInfo | None:
-    """The head that the source declares, or else the one that its tensors show, as for the original's."""
-    matrices = {kind: stored.get(posixpath.join(s, "output_weights")) for kind, s in HEAD_SCOPES.items()}
+def _head(source: Source, stored: weights.Stored) -> HeadInfo | None:
+    """The head that the source declares. Google's code declares none, so there the tensors must show it."""
+    matrices = {kind: stored.get(posixpath.join(s, "output_weights")) for kind, s in TASK_SCOPES.items()}
     if head := source.head():
         classes = matrix.shape[0] if (matrix := matrices[head.kind]) else 0
         if classes != head.classes:

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from bert_recipe import files
-from bert_recipe.data.vocabulary import TOKENIZER_CONFIG_NAME, VOCAB_NAME, load_vocab
-from bert_recipe.distributed import watchdog
+from bert_recipe.data.vocabulary import TOKENIZER_CONFIG_NAME, load_vocab
 from bert_recipe.errors import UserError
-from bert_recipe.model.config import BertConfig
-from bert_recipe.model.head_info import HEAD_SCOPES, HeadInfo
-from bert_recipe.model.sources.base import WORD_BIAS, WORD_EMBEDDINGS, Source, StoredTensor
+from bert_recipe.model.config import ModelConfig
+from bert_recipe.model.head_info import HeadInfo
+from bert_recipe.model.names import TASK_SCOPES, WORD_BIAS, WORD_EMBEDDINGS
+from bert_recipe.model.sources.base import Source, StoredTensor
 from bert_recipe.model.sources.locate import locate
 
 __all__ = ["load_weights"]
@@ -25,19 +25,21 @@ __all__ = ["load_weights"]
 logger = logging.getLogger(__name__)
 
 Shapes = Mapping[str, tuple[int, ...]]
+Stored = Mapping[str, StoredTensor]
 
 _PADDING_MULTIPLES = (8, 16, 32, 64, 128)
-_PART = re.compile(r"bert/encoder/layer_\d+|(bert|cls)/\w+")
+_ENCODER_PART = re.compile(r"\w+/(embeddings|encoder/layer_\d+|pooler)")
+_PART = re.compile(rf"{_ENCODER_PART.pattern}|\w+/\w+")
 _GELU_FORMS = {"gelu": 'the tanh form of GELU ("gelu")', "gelu_erf": 'the erf form of GELU ("gelu_erf")'}
 
 
-def find_config(source: str) -> BertConfig | None:
+def find_config(source: str) -> ModelConfig | None:
     return locate(source).config()
 
 
 def find_vocab(source: str) -> str | None:
     """A path for `load_vocab`."""
-    return _vocab_file(locate(source))
+    return locate(source).vocab_file()
 
 
 def find_head(source: str) -> HeadInfo | None:
@@ -64,7 +66,7 @@ def find_lower_case(source: str) -> bool | None:
     return lower_case
 
 
-def compare_config(config: BertConfig, source: str) -> None:
+def compare_config(config: ModelConfig, source: str) -> None:
     """Warns where `config` departs from the source's own in a way that no tensor's shape would show."""
     try:
         own = find_config(source)
@@ -85,20 +87,20 @@ def load_weights(source: str, shapes: Shapes) -> dict[str, np.ndarray]:
     found = locate(source)
     stored = found.tensors()
     _check_encoder(found, stored, shapes)
-    names = [name for name in shapes if name in stored]
-    names = _without_unfit_heads(found, stored, shapes, names)
+    names = _without_unfit_heads(found, stored, shapes)
     for name in names:
-        if stored[name].shape != shapes[name] and not _differs_by_padding(found, name, stored, shapes):
+        had, needed = stored[name].shape, shapes[name]
+        if had != needed and not _differs_by_padding(found, name, had, needed):
             raise UserError(
-                f"{found.name} has {name} with shape {list(stored[name].shape)}, but the model needs "
-                f"{list(shapes[name])}. Use the config that the checkpoint was trained with."
+                f"{found.name} has {name} with shape {list(had)}, but the model needs {list(needed)}. "
+                "Use the config that the checkpoint was trained with."
             )
+        if had != needed and name.endswith(WORD_EMBEDDINGS):
+            logger.info("The vocabulary's padding changes from %d to %d rows.", had[0], needed[0])
     values = {name: _read(found, stored[name], shapes[name][0]) for name in names}
 
-    if WORD_EMBEDDINGS in values and (rows := stored[WORD_EMBEDDINGS].shape[0]) != shapes[WORD_EMBEDDINGS][0]:
-        logger.info("The vocabulary's padding changes from %d to %d rows.", rows, shapes[WORD_EMBEDDINGS][0])
     fresh, unused = _parts(shapes.keys() - values.keys()), _parts(stored.keys() - values.keys())
-    depth_differs = any(part.startswith("bert/encoder") for part in (*fresh, *unused))
+    depth_differs = any("/encoder/layer_" in part for part in (*fresh, *unused))
     logger.log(
         logging.WARNING if depth_differs else logging.INFO,
         "Loaded %d tensors from %s. Starting fresh: %s.%s",
@@ -106,10 +108,6 @@ def load_weights(source: str, shapes: Shapes) -> dict[str, np.ndarray]:
         f" Not used: {', '.join(unused)}." if unused else "",
     )
     return values
-
-
-def _vocab_file(source: Source) -> str | None:
-    return source.file(VOCAB_NAME) or source.file("tokenizer.json")
 
 
 def _json_object(path: str | None) -> dict[str, Any]:
@@ -125,29 +123,28 @@ def _parts(names: Iterable[str]) -> list[str]:
     return sorted(parts, key=lambda part: re.sub(r"\d+", lambda number: number[0].zfill(6), part))
 
 
-def _check_encoder(source: Source, stored: Mapping[str, StoredTensor], shapes: Shapes) -> None:
-    """Whole layers and heads may be absent. A part of one is a sign of names that we do not know."""
-    if not any(name in stored for name in shapes if name.startswith("bert/")):
+def _check_encoder(source: Source, stored: Stored, shapes: Shapes) -> None:
+    """Whole layers and heads may be absent. If only a piece of one is, its names are ones we do not know."""
+    if not any(_ENCODER_PART.match(name) for name in stored.keys() & shapes.keys()):
         examples = ", ".join(sorted(tensor.stored_name for tensor in stored.values())[:3]) or "none"
         raise UserError(
             f"{source.name} matches no variable of the encoder. It has names such as {examples}, and the "
-            f"model has names such as {min(shapes)}. Give a BERT checkpoint in the original's format or in "
-            "Hugging Face's."
+            f"model has names such as {min(shapes)}. Give a checkpoint of the config's architecture."
         )
-    required = {"bert/embeddings", "bert/encoder/layer_0", *_parts(stored.keys() & shapes.keys())}
+    required = {part for part in _parts(shapes) if part.endswith(("/embeddings", "/layer_0"))}
+    required.update(_parts(stored.keys() & shapes.keys()))
     if missing := [name for name in shapes if name not in stored and _parts([name])[0] in required]:
         raise UserError(
             f"{source.name} lacks {missing[0]} with shape {list(shapes[missing[0]])}"
             + (f", and {len(missing) - 1} more" if len(missing) > 1 else "")
-            + ". Give a whole checkpoint of a standard BERT."
+            + ". Give a whole checkpoint of the config's architecture."
         )
 
 
-def _without_unfit_heads(
-    source: Source, stored: Mapping[str, StoredTensor], shapes: Shapes, names: list[str]
-) -> list[str]:
-    """A head for another number of classes is no mistake: the model is moving on to another task."""
-    for scope in set(HEAD_SCOPES.values()):
+def _without_unfit_heads(source: Source, stored: Stored, shapes: Shapes) -> list[str]:
+    """The names to load. A head for another number of classes is no mistake: the model has a new task."""
+    names = [name for name in shapes if name in stored]
+    for scope in set(TASK_SCOPES.values()):
         matrix = posixpath.join(scope, "output_weights")
         if matrix in names and stored[matrix].shape[0] != shapes[matrix][0]:
             logger.warning(
@@ -158,26 +155,23 @@ def _without_unfit_heads(
     return names
 
 
-def _differs_by_padding(
-    source: Source, name: str, stored: Mapping[str, StoredTensor], shapes: Shapes
-) -> bool:
+def _differs_by_padding(source: Source, name: str, had: tuple[int, ...], needed: tuple[int, ...]) -> bool:
     """Whether one vocabulary is the other rounded up for tensor cores, such as 30,522 to 30,528."""
-    if name not in (WORD_EMBEDDINGS, WORD_BIAS) or stored[name].shape[1:] != shapes[name][1:]:
+    if not name.endswith((WORD_EMBEDDINGS, WORD_BIAS)) or had[1:] != needed[1:]:
         return False
-    fewer, more = sorted((stored[name].shape[0], shapes[name][0]))
+    fewer, more = sorted((had[0], needed[0]))
     if not any(more == fewer + -fewer % multiple for multiple in _PADDING_MULTIPLES):
         return False
-    vocab_file = _vocab_file(source)
-    return vocab_file is None or len(load_vocab(vocab_file)) <= shapes[name][0]
+    vocab_file = source.vocab_file()
+    return vocab_file is None or len(load_vocab(vocab_file)) <= needed[0]
 
 
 def _read(source: Source, tensor: StoredTensor, rows: int) -> np.ndarray:
     values = np.ascontiguousarray(tensor.read()[:rows], np.float32)
-    watchdog.beat()
     if not np.isfinite(values).all():
         raise UserError(f"{source.name} has NaN or inf in {tensor.stored_name}. Use an earlier checkpoint.")
     if len(values) < rows:
-        # A piece with the mean logit has a probability of at most 1 / vocabulary size, whatever the input.
+        # Padding gets the mean row, so its probability is at most 1 / vocabulary size whatever the input.
         padding = np.repeat(values.mean(0, keepdims=True), rows - len(values), 0)
         values = np.concatenate([values, padding])
     return values

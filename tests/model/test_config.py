@@ -4,6 +4,7 @@ import pytest
 
 from bert_recipe import UserError
 from modeling import BertConfig
+from tests import processes
 from tests.processes import REPO
 
 
@@ -58,3 +59,16 @@ def test_a_bad_config_is_named(tmp_path, text, message):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(UserError, match=f"config.json.*{message}"):
         BertConfig.from_json_file(tmp_path / "config.json")
+
+
+def test_a_config_leads_to_its_architecture_without_tensorflow():
+    processes.run(
+        "-c",
+        f"""
+import sys
+from bert_recipe.model.config import BertConfig, config_from_dict, read_config
+config = read_config("{REPO}/configs/bert_tiny.json")
+assert config == BertConfig.standard("tiny") == config_from_dict(config.to_dict())
+assert "tensorflow" not in sys.modules
+""",
+    )

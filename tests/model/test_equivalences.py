@@ -9,8 +9,9 @@ import tensorflow as tf
 
 from bert_recipe.data.packing import Packer
 from bert_recipe.model import ops
+from bert_recipe.model.heads import PretrainingModel
 from bert_recipe.model.layers import named_variables
-from bert_recipe.model.products import cpu_matmul, projected_cross_entropy
+from bert_recipe.model.ops import cpu_matmul, projected_cross_entropy
 from modeling import BertConfig, BertForPretraining, ModelOptions, dropout_key
 from optimization import LAMBOptimizer
 from tests import synthetic
@@ -142,8 +143,21 @@ def test_the_projected_loss_takes_logits_beyond_the_range_of_exp():
 
 def test_exactly_the_biases_and_layer_norms_go_without_decay():
     names = named_variables(BertForPretraining(CONFIG))
-    exempt = {name for name in names if not LAMBOptimizer(0.1).decays(name)}
-    assert exempt == {name for name, variable in names.items() if variable.shape.rank == 1}
+    for optimizer in (
+        LAMBOptimizer(0.1),
+        LAMBOptimizer(0.1, exclude_from_weight_decay=CONFIG.spared_from_decay),
+    ):
+        exempt = {name for name in names if not optimizer.decays(name)}
+        assert exempt == {name for name, variable in names.items() if variable.shape.rank == 1}
+
+
+def test_without_the_next_sentence_head_the_rest_is_unchanged():
+    whole, plain = PretrainingModel(CONFIG, PLAIN), PretrainingModel(CONFIG, PLAIN, next_sentence=False)
+    left_out = named_variables(whole).keys() - named_variables(plain).keys()
+    assert {name.rpartition("/")[0] for name in left_out} == {"bert/pooler/dense", "cls/seq_relationship"}
+    word_losses, pair_losses = plain.losses(PACKED)
+    np.testing.assert_array_equal(word_losses, whole.losses(PACKED)[0])
+    assert pair_losses is None
 
 
 def test_initial_weights_are_a_cut_normal_that_follows_the_seed():

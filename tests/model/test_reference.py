@@ -1,4 +1,4 @@
-"""The model and the optimizer together, against numbers from the original."""
+"""The model and the optimizer together, against numbers from NVIDIA's recipe."""
 
 import itertools
 import json
@@ -92,7 +92,7 @@ def test_ten_updates_through_the_trainer(folder, expected, first_eight, tmp_path
             )
 
 
-def test_the_originals_output_folder_evaluates_and_resumes(shared, folder, tmp_path):
+def test_nvidias_output_folder_evaluates_and_resumes(shared, folder, tmp_path):
     output = tmp_path / "run"
     output.mkdir()
     for path in folder.glob("model.ckpt-500.*"):

@@ -37,7 +37,8 @@ def export(source, folder, format="huggingface", *flags):
 
 
 def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock")
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
 def read_json(path):
@@ -97,7 +98,7 @@ def test_an_absent_head_is_not_made_up(tmp_path, absent, architecture):
 
 
 @pytest.mark.parametrize("head", ARCHITECTURES, ids=lambda head: head and head.kind)
-def test_the_tf1_folder_has_the_originals_names_and_loads_back(tmp_path, head):
+def test_the_tf1_folder_has_googles_names_and_loads_back(tmp_path, head):
     folder = export(toys.write_checkpoint(tmp_path / "run", head=head), tmp_path / "out", "tf1")
     expected = {name.removeprefix("cls/tagger/"): value for name, value in toys.values(head).items()}
     assert_same(toys.read_bundle(tf.train.latest_checkpoint(folder)), expected)
@@ -105,14 +106,14 @@ def test_the_tf1_folder_has_the_originals_names_and_loads_back(tmp_path, head):
     assert weights.find_head(str(folder)) == head
 
 
-def test_the_tf1_config_names_an_activation_that_the_original_has(tmp_path, caplog):
+def test_the_tf1_config_names_an_activation_that_googles_code_has(tmp_path, caplog):
     folder = export(toys.write_safetensors(tmp_path / "in"), tmp_path / "out", "tf1")
     assert read_json(folder / "bert_config.json")["hidden_act"] == "gelu"
     assert "only GELU's tanh form" in caplog.text
 
 
 @pytest.mark.parametrize("head", [HeadInfo("classification", ("LABEL_0", "LABEL_1")), HEADS[1], HEADS[2]])
-def test_the_originals_fine_tuned_checkpoints_export_without_a_head_file(tmp_path, head):
+def test_googles_fine_tuned_checkpoints_export_without_a_head_file(tmp_path, head):
     folder = export(toys.write_checkpoint(tmp_path / "run", toys.values(head)), tmp_path / "out")
     assert weights.find_head(str(folder)) == head
 
@@ -124,7 +125,7 @@ def test_the_saved_model_takes_any_batch_size_and_length(tmp_path, head, caplog)
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
     model = TrainedModel(source)
     for inputs in (toys.INPUTS, toys.INPUTS[:, :1, :1], np.tile(toys.INPUTS, (1, 3, 5))):
-        encoded = model.bert(*inputs)
+        encoded = model.encoder(*inputs)
         states = {"sequence_output": encoded.sequence_output, "pooled_output": encoded.pooled_output}
         heads = toys.logits(model, inputs)
         wanted = {"encoder": states, "heads": heads, "serving_default": heads if head else states}

@@ -39,12 +39,12 @@ def features(source, tmp_path_factory):
     return extract(source, tmp_path_factory.mktemp("features"), LINES, "--batch_size=2")
 
 
-def test_the_originals_checkpoint_gives_the_originals_outputs(shared):
+def test_nvidias_checkpoint_gives_nvidias_outputs(shared):
     folder = shared / "reference/micro_checkpoint"
     expected = json.loads((folder / "first_8_eval_records.json").read_text())
     record = parse_example(RecordSet([str(shared / "reference/records/eval_128")])[0])
     inputs = [np.int32([record[name]]) for name in ("input_ids", "input_mask", "segment_ids")]
-    encoded = TrainedModel(str(folder)).bert(*inputs)
+    encoded = TrainedModel(str(folder)).encoder(*inputs)
     for actual, name in (
         (encoded.pooled_output[0], "pooled_output_example_0"),
         (encoded.sequence_output[0, 5], "sequence_output_example_0_token_5"),
@@ -52,7 +52,7 @@ def test_the_originals_checkpoint_gives_the_originals_outputs(shared):
         np.testing.assert_allclose(actual, expected[name], rtol=1e-3, atol=1e-5)
 
 
-def test_features_are_each_lines_own_states_in_the_originals_format(source, features):
+def test_features_are_each_lines_own_states_in_googles_format(source, features):
     assert [line["linex_index"] for line in features] == [0, 1, 2]
     assert list(map(tokens_of, features)) == [
         "[CLS] w9 [UNK] w5 [SEP] w11 [SEP]",
@@ -62,7 +62,7 @@ def test_features_are_each_lines_own_states_in_the_originals_format(source, feat
     model = TrainedModel(source)
     for line, segments in zip(features, ([0] * 5 + [1] * 2, [0] * 2, [0] * 6), strict=True):
         ids = [synthetic.VOCAB.index(token) for token in tokens_of(line).split()]
-        alone = model.bert([ids], token_type_ids=tf.constant([segments])).sequence_output[0]
+        alone = model.encoder([ids], token_type_ids=tf.constant([segments])).sequence_output[0]
         layers = [layer for feature in line["features"] for layer in feature["layers"]]
         assert {layer["index"] for layer in layers} == {-1}
         np.testing.assert_allclose([layer["values"] for layer in layers], alone, atol=1e-5)
@@ -91,7 +91,7 @@ def test_layers_come_in_the_order_asked_and_the_longer_text_is_cut(tmp_path, cap
     (line,) = extract(deeper, tmp_path, "w5 w6 w7 w8 ||| w9 w10", "--layers=-1,0", "--max_seq_length=6")
     assert tokens_of(line) == "[CLS] w5 w6 [SEP] w9 [SEP]"
     assert "1 of 1 lines were cut" in caplog.text
-    states = TrainedModel(deeper).bert([[2, 5, 6, 3, 9, 3]], None, tf.constant([[0, 0, 0, 0, 1, 1]]))
+    states = TrainedModel(deeper).encoder([[2, 5, 6, 3, 9, 3]], None, tf.constant([[0, 0, 0, 0, 1, 1]]))
     for layer, index in zip(line["features"][1]["layers"], (-1, 0), strict=True):
         assert layer["index"] == index
         np.testing.assert_allclose(layer["values"], states.all_encoder_layers[index][0, 1], atol=1e-5)

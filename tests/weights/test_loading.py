@@ -2,7 +2,6 @@ import dataclasses
 import json
 import re
 import threading
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -49,9 +48,7 @@ def test_optimizer_state_is_passed_over_and_masters_are_preferred(tmp_path, capl
     stored |= {f"{BIAS}/{slot}": np.zeros(toys.WORDS, np.float32) for slot in ("adam_m", "adam_v", "accum")}
     stored |= {f"{WORDS}/shadow": stored[WORDS], WORDS: stored[WORDS].astype(np.float16)}
     source = toys.write_checkpoint(tmp_path, renamed(stored, "/LayerNorm/", "/layer_normalization_1/"))
-    with mock.patch.object(watchdog, "beat") as beat:
-        assert_same(load(source), toys.values())
-    assert beat.call_count == 30
+    assert_same(load(source), toys.values())
     assert caplog.messages == [f"Loaded 30 tensors from {source}/model.ckpt-7. Starting fresh: none."]
 
 
@@ -193,7 +190,7 @@ def test_a_head_for_another_task_starts_fresh(tmp_path, caplog):
     ("moments", "is_tagger"),
     [((), False), (("output_weights",), True), (("output_weights", "bert/pooler/dense/kernel"), False)],
 )
-def test_the_originals_tagger_is_told_from_its_classifier(tmp_path, moments, is_tagger):
+def test_nvidias_tagger_is_told_from_its_classifier(tmp_path, moments, is_tagger):
     stored = toys.values(HEADS[0])
     toys.write_checkpoint(tmp_path, stored | {f"{name}/adam_m": stored[name] for name in moments})
     assert ("cls/tagger/output_weights" in load(tmp_path, HEADS[3])) == is_tagger
@@ -274,9 +271,9 @@ def test_what_is_not_a_checkpoint_is_explained(tmp_path, files, given, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "roberta"}, "its model_type is 'roberta'"),
-        ({"position_embedding_type": "relative_key"}, "not a standard BERT"),
-        ({"is_decoder": True}, "not a standard BERT"),
+        ({"model_type": "electra"}, "model_type is 'electra'"),
+        ({"position_embedding_type": "relative_key"}, "position_embedding_type is 'relative_key'"),
+        ({"is_decoder": True}, "is_decoder is True"),
         ({"architectures": ["BertForTokenClassification"], "id2label": {"1": "O"}}, "with no gaps"),
     ],
 )

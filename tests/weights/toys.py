@@ -49,7 +49,7 @@ def _linear(ours, theirs, classes):
 
 
 def table(head=None):
-    """Each tensor's name in the original, its name in transformers, and its shape in the original."""
+    """Each tensor's name in Google's code, its name in transformers, and its shape in Google's code."""
     rows = [
         (f"bert/embeddings/{kind}_embeddings", f"bert.embeddings.{kind}_embeddings.weight", (size, H))
         for kind, size in (("word", WORDS), ("position", 32), ("token_type", 2))
@@ -130,4 +130,4 @@ def read_bundle(prefix):
 
 
 def logits(model, inputs=INPUTS):
-    return {name: value.numpy() for name, value in model.head_outputs(model.bert(*inputs)).items()}
+    return {name: value.numpy() for name, value in model.head_outputs(model.encoder(*inputs)).items()}

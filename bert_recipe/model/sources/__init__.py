@@ -1,1 +1,1 @@
-"""The places that weights come from, each read under our variable names."""
+"""The places that weights come from. Each gives them under our names."""

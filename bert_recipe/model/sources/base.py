@@ -1,19 +1,23 @@
-"""What every place that holds weights offers, whatever its format."""
+"""What every place that holds weights offers, and the plainest such place: a TensorFlow checkpoint."""
 
 import abc
+import functools
 import os
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from bert_recipe import files
-from bert_recipe.model.config import BertConfig
-from bert_recipe.model.head_info import HeadInfo
+from bert_recipe.data.vocabulary import VOCAB_NAME
+from bert_recipe.model import bundle
+from bert_recipe.model.config import CONFIG_NAME, ModelConfig, read_config
+from bert_recipe.model.head_info import HEAD_NAME, HeadInfo
+from bert_recipe.model.names import TASK_SCOPES
 
-CONFIG_NAME = "bert_config.json"
-WORD_EMBEDDINGS = "bert/embeddings/word_embeddings"
-WORD_BIAS = "cls/predictions/output_bias"
+_OPTIMIZER_STATE = re.compile(r".*/(adam_[mv]|accum|shadow)")
+_KERAS_LAYER_NORM = re.compile(r"/layer_normalization(_\d+)?/")
 
 
 class StoredTensor(NamedTuple):
@@ -33,12 +37,44 @@ class Source(abc.ABC):
         path = os.path.join(self.folder or "", name)
         return path if files.exists(path) else None
 
-    @abc.abstractmethod
-    def config(self) -> BertConfig | None: ...
+    def vocab_file(self) -> str | None:
+        return self.file(VOCAB_NAME) or self.file("tokenizer.json")
 
-    @abc.abstractmethod
-    def head(self) -> HeadInfo | None: ...
+    def config(self) -> ModelConfig | None:
+        return read_config(path) if (path := self.file(CONFIG_NAME)) else None
+
+    def head(self) -> HeadInfo | None:
+        return HeadInfo.from_json_file(path) if (path := self.file(HEAD_NAME)) else None
 
     @abc.abstractmethod
     def tensors(self) -> dict[str, StoredTensor]:
         """The model's weights under our names, without any optimizer's state."""
+
+
+class CheckpointSource(Source):
+    def __init__(self, prefix: str, earlier: str | None = None) -> None:
+        """`earlier` is what to suggest if this one, the newest of a run, turns out to be damaged."""
+        self.name, self.folder, self._earlier = prefix, os.path.dirname(prefix), earlier
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        # Loading the earlier one unasked would pass older weights off as the run's result.
+        other = f", or name the one before it: {self._earlier}" if self._earlier else "."
+        stored = bundle.Bundle(self.name, remedy=f" Restore its .index and .data files{other}")
+        tensors = {}
+        for name, shape in stored.shapes.items():
+            if shape and not _OPTIMIZER_STATE.fullmatch(name):
+                # Where NVIDIA's recipe trained a float16 variable, it kept the float32 master beside it.
+                master = f"{name}/shadow" if f"{name}/shadow" in stored else name
+                read = functools.partial(stored.__getitem__, master)
+                tensors[_KERAS_LAYER_NORM.sub("/LayerNorm/", name)] = StoredTensor(name, shape, read)
+        if self._has_unscoped_tagger(stored):
+            for name in tensors.keys() & {"output_weights", "output_bias"}:
+                tensors[f"{TASK_SCOPES['token_classification']}/{name}"] = tensors.pop(name)
+        return tensors
+
+    def _has_unscoped_tagger(self, stored: bundle.Bundle) -> bool:
+        """NVIDIA's recipe names a tagger like a classifier. Only a classifier trains the pooler."""
+        if head := self.head():
+            return head.kind == "token_classification"
+        trained = [name for name in stored.shapes if name.endswith("/adam_m")]
+        return "output_weights/adam_m" in trained and not any("/pooler/" in name for name in trained)

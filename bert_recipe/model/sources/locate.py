@@ -1,17 +1,14 @@
-"""From what a user typed to the weights that it names."""
+"""Finds the weights that a path or a model's name stands for, or explains why there are none."""
 
 import os
 import re
 from typing import NoReturn
 
-import tensorflow as tf
-
 from bert_recipe import files, hub
 from bert_recipe.errors import UserError
 from bert_recipe.model import bundle
 from bert_recipe.model.sources import huggingface
-from bert_recipe.model.sources.base import Source
-from bert_recipe.model.sources.tf1 import CheckpointSource
+from bert_recipe.model.sources.base import CheckpointSource, Source
 
 _CHECKPOINT_SUFFIX = re.compile(r"\.(index|meta|data-\d+-of-\d+)?$")  # Tab completion stops at the dot.
 _OTHER_FORMATS = {
@@ -23,14 +20,8 @@ _ACCEPTED = "Give a checkpoint's prefix, a run's folder, a Hugging Face folder o
 
 
 def locate(name: str) -> Source:
-    try:
-        return _locate(os.path.expanduser(name))
-    except (OSError, tf.errors.OpError) as error:
-        raise UserError(f"Cannot read {name}: {error}") from None
-
-
-def _locate(path: str) -> Source:
-    if bundle.is_folder(path):
+    path = os.path.expanduser(name)
+    if files.is_folder(path):
         return _in_folder(path) or _refuse_folder(path)
     for prefix in (path, _CHECKPOINT_SUFFIX.sub("", path)):
         if files.exists(f"{prefix}.index"):
@@ -61,7 +52,7 @@ def _in_folder(folder: str) -> Source | None:
 
 
 def _step_that_lost_its_index(folder: str) -> list[int]:
-    """The state file names a checkpoint only once it is whole, so its data alone is a sign of damage."""
+    """The file `checkpoint` names only whole checkpoints. If one has data but no index now, it is damaged."""
     names = bundle.names_in(folder)
     state = files.read_bytes(os.path.join(folder, "checkpoint")) if "checkpoint" in names else b""
     listed = map(int, re.findall(rb'^model_checkpoint_path: .*model\.ckpt-(\d+)"', state))
@@ -72,8 +63,8 @@ def _refuse_folder(folder: str) -> NoReturn:
     if prefixes := _prefixes(folder):
         raise UserError(f"{folder} holds several checkpoints. Name one of them: {', '.join(prefixes)}.")
     names = bundle.names_in(folder)
-    children = [os.path.join(folder, name) for name in names if name != "variables" and name[0] != "."]
-    if inner := [child for child in children if bundle.is_folder(child) and _in_folder(child)]:
+    children = [os.path.join(folder, name) for name in names if name != "variables"]
+    if inner := [child for child in children if files.is_folder(child) and _in_folder(child)]:
         raise UserError(f"There is no checkpoint in {folder} itself. Did you mean {' or '.join(inner[-3:])}?")
     for name in names:
         if name != "training_args.bin" and (advice := _advice(name)):
@@ -82,8 +73,8 @@ def _refuse_folder(folder: str) -> NoReturn:
 
 
 def _prefixes(folder: str) -> list[str]:
-    # Passes over the "._" twins that macOS adds to archives, and what a resumed run has set aside.
-    indexes = (name for name in bundle.names_in(folder) if not name.startswith((".", "damaged-")))
+    # Passes over the damaged checkpoints that a resumed run has set aside.
+    indexes = (name for name in bundle.names_in(folder) if not name.startswith("damaged-"))
     return [name.removesuffix(".index") for name in indexes if name.endswith(".index")]
 
 

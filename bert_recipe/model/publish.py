@@ -4,11 +4,10 @@ The files are moved one by one, because the folder may be a mount point or hold 
 """
 
 import contextlib
-import fcntl
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import safetensors
@@ -24,7 +23,7 @@ _STAGING_NAME = ".export-staging"
 
 
 @contextlib.contextmanager
-def replacing(output_dir: str, key_files: Collection[str], details: Mapping[str, str]) -> Iterator[Path]:
+def publishing(output_dir: str, key_files: Collection[str], format: str) -> Iterator[Path]:
     """Yields an empty folder, whose contents then replace an earlier export's. Other files are left alone."""
     if files.is_remote(output_dir):
         raise UserError(f"--output_dir={output_dir} is not local. Export to a local folder, and copy it.")
@@ -32,13 +31,13 @@ def replacing(output_dir: str, key_files: Collection[str], details: Mapping[str,
     staging = folder / _STAGING_NAME
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with _locked(folder):
+        with files.locked(folder / ".export.lock"):
             earlier = _earlier_files(folder)
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir()
             try:
                 yield staging
-                _publish(staging, earlier, key_files, details)
+                _move_into_place(staging, earlier, key_files, format)
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
     except (OSError, tf.errors.OpError, safetensors.SafetensorError) as error:
@@ -46,17 +45,6 @@ def replacing(output_dir: str, key_files: Collection[str], details: Mapping[str,
             getattr(error, "strerror", None) or str(error).strip().rpartition("; ")[2].partition(" [Op")[0]
         )
         raise UserError(f"Cannot write to --output_dir={folder}: {cause}.") from None
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # Some network file systems have no locks.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _earlier_files(folder: Path) -> set[str]:
@@ -71,9 +59,7 @@ def _earlier_files(folder: Path) -> set[str]:
     return {name for name in os.listdir(folder) if name in receipt["files"]}
 
 
-def _publish(
-    staging: Path, earlier: set[str], key_files: Collection[str], details: Mapping[str, str]
-) -> None:
+def _move_into_place(staging: Path, earlier: set[str], key_files: Collection[str], format: str) -> None:
     folder, names = staging.parent, set(os.listdir(staging))
     if foreign := sorted(name for name in names - earlier if os.path.lexists(folder / name)):
         raise UserError(
@@ -82,14 +68,19 @@ def _publish(
         )
 
     def write_receipt(listed: set[str], complete: bool) -> None:
-        receipt = {"format": _FORMAT, "format_version": FORMAT_VERSION, **details, "complete": complete}
+        receipt = {
+            "format": _FORMAT,
+            "format_version": FORMAT_VERSION,
+            "layout": format,
+            "complete": complete,
+        }
         text = json.dumps(receipt | {"files": sorted(listed)}, indent=2)
         files.write_atomically(folder / RECEIPT_NAME, text + "\n")
 
     for path in staging.rglob("*"):
         files.sync(path)
     write_receipt(names | earlier, complete=False)
-    # The key file is the first to go and the last to come.
+    # The key file is removed first and added last, so no program loads the folder in between.
     for name in sorted(earlier, key=lambda name: name not in key_files):
         path = folder / name
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
