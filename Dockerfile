@@ -27,12 +27,19 @@ RUN --mount=type=cache,target=/root/.cache \
     python -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' \
         <pyproject.toml >requirements.txt \
     && pip install --quiet -r requirements.txt
-# The installer alone, so that a change to the rest of the source leaves the layers below as they are.
-COPY bert_recipe/errors.py bert_recipe/files.py bert_recipe/
-COPY bert_recipe/distributed/probe.py bert_recipe/distributed/
-COPY bert_recipe/distributed/install bert_recipe/distributed/install
+
+# Picks out the modules that importing the installer loads. Only those reach the stages below, so a change
+# to the rest of the source leaves Horovod's layer as it is.
+FROM dependencies AS installer
+COPY bert_recipe bert_recipe
+# The package's own __init__.py would bring in the Python API, which the installer does not use.
+RUN mkdir /installer && rm bert_recipe/__init__.py \
+    && python -B -c 'import os, sys, bert_recipe.distributed.install.installer; \
+print(*(os.path.relpath(m.__file__) for n, m in sys.modules.items() if n.startswith("bert_recipe.")))' >modules \
+    && xargs cp --parents --target-directory=/installer <modules
 
 FROM dependencies AS cpu-build
+COPY --from=installer /installer .
 RUN --mount=type=cache,target=/root/.cache \
     python -c 'from bert_recipe.distributed.install.installer import install_horovod as i; i(gpu=False)'
 
@@ -42,6 +49,7 @@ FROM dependencies AS gpu-build
 ARG DEBIAN_FRONTEND=noninteractive
 RUN apt-get update && apt-get install -y --no-install-recommends libopenmpi-dev openmpi-bin
 COPY --from=cuda /usr/local/cuda /usr/local/cuda
+COPY --from=installer /installer .
 RUN --mount=type=cache,target=/root/.cache \
     python -c 'from bert_recipe.distributed.install.installer import install_horovod as i; i(gpu=True, mpi=True)'
 
