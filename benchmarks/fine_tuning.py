@@ -16,6 +16,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks import peer_environments
 from bert_recipe.data.labelled.questions import read_questions
 from bert_recipe.tasks.answer_scores import score_answers
 
@@ -90,7 +91,7 @@ def check_squad(train_file: str, dev_file: str, folder: Path) -> bool:
     questions, f1s = read_questions(dev_file), []
     sides = {
         "bert-recipe": [*OURS, "squad", *ADAMW],
-        "transformers": [sys.executable, "-m", "benchmarks.squad_peer"],
+        "transformers": [str(peer_environments.pytorch()), "-m", "benchmarks.squad_peer"],
     }
     for name, command in sides.items():
         output = folder / f"squad_{name}"

@@ -1,6 +1,10 @@
-"""Virtual environments for the implementations that the benchmarks compare against.
+"""Virtual environments for the implementations that the benchmarks and the tests compare against.
 
-Each is built on first use under `.peers/`, because their pins cannot live beside ours.
+    python -m benchmarks.peer_environments
+
+Each is built on first use under `.peers/`. None may live beside ours: PyTorch's NCCL for CUDA 13 has the
+same file names as TensorFlow's for CUDA 12, and would overwrite it. The command builds PyTorch's
+environment and prints the folder of its packages.
 """
 
 import fcntl
@@ -8,34 +12,54 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 
-_PEERS = Path(__file__).resolve().parent.parent / ".peers"
+from benchmarks.launching import REPO
+
+_PEERS = REPO / ".peers"
+_CONSTRAINTS = REPO / "constraints.txt"
+
+
+class Unavailable(SystemExit):
+    """This machine cannot run a peer. Uncaught, it ends the program with the reason alone."""
 
 
 def original() -> Path:
     """The Python that has Google's `bert-tensorflow` on TensorFlow 1.15."""
     requirements = ["bert-tensorflow==1.0.4", "tensorflow==1.15.5", "protobuf<3.21"]
-    return _environment("original", _find_python_37, requirements)
+    return _environment("original", _find_python_37(), requirements, pinned=False)
 
 
 def pytorch() -> Path:
     """The Python that has `transformers` on PyTorch."""
-    return _environment("pytorch", lambda: sys.executable, ["torch==2.13.0", "transformers>=5.27"])
+    project = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]
+    return _environment("pytorch", sys.executable, project["optional-dependencies"]["peers"])
 
 
-def _environment(name: str, find_python: Callable[[], str], requirements: Sequence[str]) -> Path:
+def jax() -> Path:
+    """The Python that has JAX for the CPU, in the last release that runs on Python 3.11."""
+    return _environment("jax", sys.executable, ["jax==0.10.2"])
+
+
+def _environment(name: str, base: str, requirements: Sequence[str], pinned: bool = True) -> Path:
     folder = _PEERS / name
     python, receipt = folder / "bin" / "python", folder / "installed.txt"
-    wanted = "\n".join(requirements)
+    wanted = "\n".join([os.path.realpath(base), *requirements, _CONSTRAINTS.read_text() if pinned else ""])
+    install = [python, "-I", "-m", "pip", "install", "--quiet", *requirements]
+    if pinned:
+        install.append(f"--constraint={_CONSTRAINTS}")
     _PEERS.mkdir(exist_ok=True)
     with open(_PEERS / f"{name}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (python.exists() and receipt.exists() and receipt.read_text() == wanted):
             print(f"Installing {', '.join(requirements)} into {folder}", file=sys.stderr, flush=True)
-            subprocess.run([find_python(), "-m", "venv", "--clear", folder], check=True)
-            subprocess.run([python, "-m", "pip", "install", "--quiet", *requirements], check=True)
+            try:
+                subprocess.run([base, "-I", "-m", "venv", "--clear", folder], stdout=2, check=True)
+                subprocess.run(install, stdout=2, check=True)
+            except subprocess.CalledProcessError:
+                raise Unavailable(f"{', '.join(requirements)} could not be installed.") from None
             receipt.write_text(wanted)  # Last, so that an interrupted installation is made again.
     return python
 
@@ -48,4 +72,8 @@ def _find_python_37() -> str:
         # pyenv's shim is on the PATH even when it would refuse to run that version.
         if subprocess.run([candidate, "--version"], capture_output=True).returncode == 0:
             return str(candidate)
-    sys.exit("The original needs Python 3.7. Put python3.7 on the PATH, or run: pyenv install 3.7")
+    raise Unavailable("Google's code needs Python 3.7. Put python3.7 on the PATH, or run: pyenv install 3.7")
+
+
+if __name__ == "__main__":
+    print(*pytorch().parent.parent.glob("lib/python*/site-packages"))

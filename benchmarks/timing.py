@@ -11,6 +11,10 @@ import time
 from collections.abc import Mapping, Sequence
 
 
+class RunFailed(SystemExit):
+    """The message holds the command and the end of its output."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Timing:
     sequences_per_second: float  # The median over the updates after the first.
@@ -39,22 +43,32 @@ def time_updates(
                 ends.append(time.perf_counter())
         _, status, usage = os.wait4(process.pid, 0)
     if status or len(ends) < 2:
-        sys.exit(f"{''.join(output[-30:])}\nThis failed: {' '.join(map(str, command))}")
+        raise RunFailed(f"This failed: {' '.join(map(str, command))}\n{''.join(output[-30:])}")
     seconds = statistics.median(end - start for start, end in itertools.pairwise(ends))
     return Timing(batch_size / seconds, ends[0] - started, usage.ru_maxrss * 1024 / 1e9)
 
 
-def matrix_product_peak() -> float:
-    """The best float32 FLOP/s of a large product. In a process of its own, which gives the GPU back."""
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    gpus: int
+    peak: float  # The best FLOP/s of a large product: bfloat16 on a GPU, and float32 on a CPU.
+
+
+def probe_machine() -> Machine:
+    """In a process of its own, which gives the GPU back."""
     script = """
 import time, tensorflow as tf
-size = 8192 if tf.config.list_physical_devices("GPU") else 2048
-square, best = tf.ones((size, size)), 0
+gpus = len(tf.config.list_physical_devices("GPU"))
+size, dtype = (8192, tf.bfloat16) if gpus else (2048, tf.float32)
+square, best = tf.cast(tf.random.normal((size, size)), dtype), 0
 for product in (tf.matmul, tf.function(tf.matmul, jit_compile=True)):
     for _ in range(8):
         started = time.perf_counter()
         float(product(square, square)[0, 0])
         best = max(best, 2 * size**3 / (time.perf_counter() - started))
-print(best)
+print(gpus, best)
 """
-    return float(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout)
+    gpus, peak = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, check=True
+    ).stdout.split()
+    return Machine(int(gpus), float(peak))

@@ -3,7 +3,7 @@
     python -m benchmarks.training [--records=FOLDER] [--parts=A,B,C,fp16,ranks,wire,recompute,records]
 
 FOLDER holds `train_128` and `short_512`. Without it, records like them are made from Python's manual.
-Run it with nothing else running.
+Run it with nothing else running. A peer or a part that this machine cannot run is named and skipped.
 """
 
 import argparse
@@ -12,12 +12,13 @@ import operator
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 from benchmarks.launching import log_entries
-from benchmarks.timing import Timing, matrix_product_peak
+from benchmarks.peer_environments import Unavailable
+from benchmarks.timing import Machine, RunFailed, Timing, probe_machine
 from benchmarks.workloads import Workload, stand_in_records
 
 # Model, records, batch size and updates.
@@ -26,7 +27,7 @@ WORKLOADS = {
     "B": ("mini", "short_512", 8, 9),
     "C": ("base", "train_128", 8, 5),
 }
-RATIO_TARGETS = {"A": (2.2, 1.5), "B": (3.5, 2.2), "C": (1.35, 1.15)}  # To the original, and to tuned.
+RATIO_TARGETS = {"A": (2.2, 1.5), "B": (3.5, 2.2), "C": (1.35, 1.15)}  # To Google's code, and to tuned.
 FIRST_UPDATE_TARGETS = {"A": 25, "C": 60}
 
 
@@ -52,21 +53,32 @@ class Figure:
 
 
 def time_contenders(workload: Workload, rounds: int) -> dict[str, Timing]:
-    """Only those that a target names run more than once."""
+    """Ours, and the peers that this machine can run. Only those that a target names run more than once."""
     contenders: dict[str, Callable[[], Timing]] = {
         "ours": partial(workload.lengthened().ours, "ours"),
-        "original": workload.original,
+        "Google's": workload.google,
         "tuned, eager": partial(workload.pytorch, "eager"),
         "tuned, compiled": partial(workload.pytorch, "compiled"),
         "stock": partial(workload.pytorch, "stock"),
     }
-    first = {name: measure() for name, measure in contenders.items()}
-    tuned = max("tuned, eager", "tuned, compiled", key=lambda mode: first[mode].sequences_per_second)
-    repeated = "ours", "original", tuned
+    first = {}
+    for name, measure in contenders.items():
+        try:
+            first[name] = measure()
+        except (Unavailable, RunFailed) as reason:
+            if name == "ours":
+                raise
+            print(f'Skipped the peer "{name}". {reason}', flush=True)
+    repeated = [name for name in ("ours", "Google's", fastest_tuned(first)) if name in first]
     later = in_turn([contenders[name] for name in repeated], rounds - 1)
     return first | {
         name: Timing.median([first[name], *runs]) for name, runs in zip(repeated, later, strict=True)
     }
+
+
+def fastest_tuned(timings: Mapping[str, Timing]) -> str:
+    speeds = {name: timing.sequences_per_second for name, timing in timings.items()}
+    return max("tuned, eager", "tuned, compiled", key=lambda name: speeds.get(name, 0))
 
 
 def in_turn(measures: Sequence[Callable[[], Timing]], rounds: int) -> list[list[Timing]]:
@@ -89,13 +101,11 @@ def against_peers(name: str, peak: float, workload: Workload, rounds: int) -> It
             f"  {contender:<16}{timing.sequences_per_second:>12.2f}{timing.peak_gigabytes:>9.2f}"
             f"{timing.first_update_seconds:>16.0f}{timing.sequences_per_second * flops / peak:>15.0%}"
         )
-    speeds = {contender: timing.sequences_per_second for contender, timing in timings.items()}
-    ours, tuned = speeds["ours"], max(speeds["tuned, eager"], speeds["tuned, compiled"])
-    yield Figure(
-        f"{name}: speed over the original's", ours / speeds["original"], least=RATIO_TARGETS[name][0]
-    )
-    yield Figure(f"{name}: speed over tuned", ours / tuned, least=RATIO_TARGETS[name][1])
-    yield Figure(f"{name}: speed over stock", ours / speeds["stock"])
+    targets = (*RATIO_TARGETS[name], -float("inf"))
+    for peer, least in zip(("Google's", fastest_tuned(timings), "stock"), targets, strict=True):
+        if peer in timings:
+            ratio = timings["ours"].sequences_per_second / timings[peer].sequences_per_second
+            yield Figure(f"{name}: speed over {peer}", ratio, least=least)
     entries = (entry["data"] for entry in log_entries(workload.scratch / "ours"))
     waiting = next(data["input_wait_share"] for data in entries if "input_wait_share" in data)
     yield Figure(f"{name}: share of time waiting for input", waiting, most=0.02)
@@ -109,9 +119,10 @@ def against_peers(name: str, peak: float, workload: Workload, rounds: int) -> It
 def fp16(workload: Workload, rounds: int) -> Iterator[Figure]:
     run = workload.lengthened().ours
     ratio = over(
-        partial(run, "fp16", "--use_fp16", "--init_loss_scale=1024"), partial(run, "float32"), rounds
+        partial(run, "fp16", "--use_fp16", "--init_loss_scale=1024"), partial(run, "default"), rounds
     )
-    yield Figure("A: fp16 speed over float32", ratio.sequences_per_second, least=0.85)
+    default = "bfloat16" if workload.on_gpu else "float32"
+    yield Figure(f"A: fp16 speed over {default}", ratio.sequences_per_second, least=0.85)
 
 
 def ranks(workload: Workload, rounds: int) -> Iterator[Figure]:
@@ -164,6 +175,26 @@ FURTHER_PARTS: dict[str, Callable[[Workload, int], Iterator[Figure]]] = {
 }
 
 
+def reason_to_skip(part: str, machine: Machine) -> str | None:
+    if part == "ranks" and machine.gpus == 1:
+        return "It needs a GPU for each of two ranks."
+    if part == "wire" and machine.gpus:
+        return "It counts bytes on the loopback interface, which NCCL does not use."
+    if part == "recompute" and machine.gpus:
+        return "It measures the host's memory, and the activations are on the GPU."
+    return None
+
+
+def run_part(part: str, machine: Machine, all_records: Path | None, rounds: int) -> Iterator[Figure]:
+    model, folder, batch_size, updates = WORKLOADS.get(part, WORKLOADS["B" if part == "recompute" else "A"])
+    measure = FURTHER_PARTS.get(part) or partial(against_peers, part, machine.peak)
+    with tempfile.TemporaryDirectory(prefix="benchmark-") as scratch:
+        source = all_records.resolve() / folder if all_records else stand_in_records(folder, scratch)
+        yield from measure(
+            Workload(model, source, batch_size, updates, Path(scratch), machine.gpus > 0), rounds
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -178,23 +209,18 @@ def main() -> None:
 
     if not options.records:
         print("These are stand-in records. The targets are set for Wikipedia's, which --records names.")
-    peak = matrix_product_peak()
-    print(f"Matrix-product peak: {peak / 1e9:,.0f} GFLOP/s", flush=True)
+    machine = probe_machine()
+    print(f"Matrix-product peak: {machine.peak / 1e9:,.0f} GFLOP/s", flush=True)
+    if machine.gpus:
+        print("All compute in bfloat16. The targets are for a CPU, so none is judged. GB are the host's.")
     figures = []
     for part in parts:
-        model, folder, batch_size, updates = WORKLOADS.get(
-            part, WORKLOADS["B" if part == "recompute" else "A"]
-        )
-        measure = FURTHER_PARTS.get(part) or partial(against_peers, part, peak)
-        with tempfile.TemporaryDirectory(prefix="benchmark-") as scratch:
-            source = (
-                options.records.resolve() / folder if options.records else stand_in_records(folder, scratch)
-            )
-            for figure in measure(
-                Workload(model, source, batch_size, updates, Path(scratch)), options.rounds
-            ):
-                print(figure, flush=True)
-                figures.append(figure)
+        if reason := reason_to_skip(part, machine):
+            print(f'Skipped the part "{part}". {reason}', flush=True)
+            continue
+        for figure in run_part(part, machine, options.records, options.rounds):
+            figures.append(Figure(figure.name, figure.value) if machine.gpus else figure)
+            print(figures[-1], flush=True)
     sys.exit(not all(figure.holds for figure in figures))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import peer_environments
+from benchmarks.flops import useful_flops
 from benchmarks.launching import REPO, pretraining_command
 from benchmarks.timing import Timing, time_updates
 from bert_recipe.data.corpus.sample import make_sample_records
@@ -33,6 +34,7 @@ class Workload:
     batch_size: int
     updates: int
     scratch: Path
+    on_gpu: bool = False
 
     @property
     def config_file(self) -> Path:
@@ -50,22 +52,13 @@ class Workload:
         return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
 
     def useful_flops(self) -> float:
-        """Per sequence, forward and backward: no padding, and the last layer only where it is read."""
         config, sample = BertConfig.from_json_file(self.config_file), self.sample()
-        size, tokens, masked = (
-            config.hidden_size,
-            sample["input_mask"].sum(1),
-            sample["masked_lm_weights"].sum(1),
-        )
-        per_reader = 2 * size * size + 2 * size * config.intermediate_size + 2 * size * tokens
-        readers = (config.num_hidden_layers - 1) * tokens + masked + 1
-        keys_and_values = config.num_hidden_layers * tokens * 2 * size * size
-        return 6 * float(
-            np.mean(readers * per_reader + keys_and_values + masked * size * (size + config.vocab_size))
-        )
+        return useful_flops(config, sample["input_mask"].sum(1), sample["masked_lm_weights"].sum(1))
 
     def ours(self, name: str, *flags: str, ranks: int = 1, accumulation: int = 1) -> Timing:
         shutil.rmtree(self.scratch / name, ignore_errors=True)  # Or the run would resume.
+        if self.on_gpu and "--use_fp16" not in flags:
+            flags = "--use_bf16", *flags
         command = pretraining_command(
             *self._common_flags(name),
             f"--input_files_dir={self.records}",
@@ -76,12 +69,16 @@ class Workload:
         )
         return time_updates(command, r"step \d+/", self.batch_size * accumulation)
 
-    def original(self) -> Timing:
-        shutil.rmtree(self.scratch / "original", ignore_errors=True)
-        sample = self.sample()
+    def google(self) -> Timing:
+        if self.on_gpu:
+            raise peer_environments.Unavailable(
+                "TensorFlow 1.15 needs CUDA 10.0, which supports no card since Turing. It would use the CPU."
+            )
+        python, sample = peer_environments.original(), self.sample()
+        shutil.rmtree(self.scratch / "google", ignore_errors=True)
         command = [
-            *(peer_environments.original(), "-m", "bert.run_pretraining", "--do_train"),
-            *self._common_flags("original"),
+            *(python, "-m", "bert.run_pretraining", "--do_train"),
+            *self._common_flags("google"),
             f"--input_file={','.join(find_record_files([self.records]))}",
             f"--max_seq_length={sample['input_ids'].shape[1]}",
             f"--max_predictions_per_seq={sample['masked_lm_ids'].shape[1]}",
@@ -101,6 +98,7 @@ class Workload:
             arrays,
             self.batch_size,
             self.updates,
+            "cuda" if self.on_gpu else "cpu",
         ]
         return time_updates(
             command, "update done", self.batch_size, None if mode == "stock" else _TUNED_ALLOCATOR

@@ -4,7 +4,7 @@
 # Usage: scripts/setup.sh [--extras=dev,peers] [--gpu] [--mpi] [--rebuild]
 #
 # All flags but --extras go to `bert-recipe install-horovod`. PYTHON chooses the interpreter of a new
-# environment, and VENV its folder.
+# environment, and VENV its folder. The extra `peers` goes into an environment of its own, under .peers/.
 set -euo pipefail
 source "$(dirname -- "$(readlink -f -- "$0")")/lib/common.sh"
 offer_help "$@"
@@ -46,7 +46,14 @@ install_once() {
 "$VENV/bin/python" -c 'import pip' 2>/dev/null || make_venv
 cd "$REPO"
 install_once . main
-for extra in "${extras[@]}"; do install_once ".[$extra]" "$extra"; done
+for extra in "${extras[@]}"; do
+  if [[ $extra == peers ]]; then
+    # PyTorch brings an NCCL that would overwrite TensorFlow's.
+    "$VENV/bin/python" -m benchmarks.peer_environments >/dev/null
+  else
+    install_once ".[$extra]" "$extra"
+  fi
+done
 # The path is relative because pip splits this variable at spaces.
 export PIP_CONSTRAINT="${PIP_CONSTRAINT:-} constraints.txt"
 exec "$VENV/bin/python" -m bert_recipe install-horovod "${horovod_flags[@]}"

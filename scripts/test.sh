@@ -3,7 +3,8 @@
 #
 # Usage: scripts/test.sh [--all] [pytest arguments]
 #
-# --all adds the tests that download a model or compare against PyTorch, and installs what they need.
+# --all adds the tests that download a model or compare against PyTorch, and installs what they need
+# under .peers/, so that .venv stays as training needs it.
 # Tests that read reference data are skipped unless BERT_RECIPE_TEST_DATA names its folder.
 set -euo pipefail
 source "$(dirname -- "$(readlink -f -- "$0")")/lib/common.sh"
@@ -26,4 +27,9 @@ if [[ -n ${BERT_RECIPE_TEST_DATA:-} ]]; then
   BERT_RECIPE_TEST_DATA=$(realpath -- "$BERT_RECIPE_TEST_DATA")
 fi
 cd "$REPO"
+if [[ $extras == *peers ]] && ! is_dry_run; then
+  # Some tests load PyTorch and TensorFlow into one process. Both environments follow constraints.txt.
+  PYTHONPATH=$(python -m benchmarks.peer_environments)${PYTHONPATH:+:$PYTHONPATH}
+  export PYTHONPATH
+fi
 become python -m pytest "${options[@]}"
