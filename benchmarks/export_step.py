@@ -1,0 +1,192 @@
+"""Writes, as StableHLO, a program that the trainer would compile on a GPU. It needs no GPU and no records.
+
+    python -m benchmarks.export_step --bert_config_file=configs/bert_base.json --max_seq_length=128 \\
+        --tokens=16384 --use_bf16 --output=step.mlir
+
+The step is the forward pass, the backward pass and the accumulation of one micro-batch of full-length
+examples, with 20 predictions per 128 tokens.
+"""
+
+import argparse
+import contextlib
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import tensorflow as tf
+
+from benchmarks.gpu.folder import Argument, Program
+from bert_recipe.data.dataset import Example
+from bert_recipe.errors import UserError
+from bert_recipe.model.config import BertConfig
+from bert_recipe.model.dropout import dropout_key
+from bert_recipe.optim import TrainOp
+
+SEED = 12345
+
+
+def seeded_examples(config: BertConfig, length: int, tokens: int) -> list[Example]:
+    """Random examples of `length` tokens each and `tokens` in all."""
+    if not 2 <= length <= config.max_position_embeddings:
+        raise UserError(f"The length must be from 2 to {config.max_position_embeddings}, not {length}.")
+    if tokens < length or tokens % length:
+        raise UserError(f"--tokens={tokens} must be a positive multiple of the length, {length}.")
+    rng, predictions = np.random.default_rng(SEED), max(1, round(length * 20 / 128))
+    return [
+        Example(
+            token_ids=rng.integers(config.vocab_size, size=length),
+            segment_ids=np.arange(length) * min(2, config.type_vocab_size) // length,
+            label=rng.integers(2),
+            positions=1 + np.sort(rng.choice(length - 1, predictions, replace=False)),
+            position_labels=rng.integers(config.vocab_size, size=predictions),
+        )
+        for _ in range(tokens // length)
+    ]
+
+
+def build_trainer(
+    config: BertConfig, examples: Sequence[Example], flags: Sequence[str]
+) -> tuple[TrainOp, tuple[Any, ...]]:
+    """The train op that `run_pretraining.py FLAGS` builds, and what it passes to `accumulate` for `examples`.
+
+    This is the only place that uses the trainer's internals.
+    """
+    from bert_recipe.cli import training_flags
+    from bert_recipe.cli.main import load_command
+    from bert_recipe.data.packing import Packer
+    from bert_recipe.distributed.world import World
+    from bert_recipe.model.layers import ModelOptions
+    from bert_recipe.tasks.pretraining import Pretraining
+    from bert_recipe.training.plan import Plan
+    from bert_recipe.training.run import _COMPUTE_DTYPES
+    from bert_recipe.training.stepper import build_train_op
+
+    _, parsed = load_command("pretrain")
+    parsed.parse([*flags, "--output_dir=unused", f"--train_batch_size={len(examples)}"])
+    training = training_flags.to_config(parsed, can_evaluate=False)
+    task = Pretraining.__new__(Pretraining)  # Its constructor only opens records.
+    task.config = config
+    task.model = task.build_model(
+        ModelOptions(
+            _COMPUTE_DTYPES[training.precision], recompute_activations=training.recompute_activations
+        )
+    )
+    train_op = build_train_op(task, training, Plan.make(training, 1, len(examples)), World())
+
+    length, predictions = len(examples[0].token_ids), len(examples[0].positions)
+    packer = Packer.padded(length, predictions, len(examples))
+    (batch,) = (packer.fitted([examples]) if training.pack_sequences else packer).batches(examples)
+    return train_op, (batch, dropout_key(SEED), np.float32(predictions * len(examples)))
+
+
+_shared_zeros = functools.cache(tf.zeros)
+
+
+class Trainer:
+    """The trainer as one rank would build it, on a GPU or on a CPU. Its matrices start as zeros."""
+
+    def __init__(
+        self, config: BertConfig, examples: Sequence[Example], flags: Sequence[str], *, on_gpu: bool = True
+    ) -> None:
+        self.variables: dict[str, tf.Variable] = {}
+        # The trainer chooses its products and the grouping of its update by whether it sees a GPU.
+        devices = mock.patch.object(tf.config, "get_visible_devices", return_value=["GPU"] if on_gpu else [])
+        with devices, tf.variable_creator_scope(self._record):
+            self.train_op, self.inputs = build_trainer(config, examples, flags)
+        self.weight_names = [parameter.path for parameter in self.train_op.parameters]
+
+    def step(self) -> Program:
+        """Its first result is the loss."""
+        weight = np.float32(self.train_op.nominal_weight)
+        return self._export(
+            lambda inputs, weight: self.train_op.accumulate(*inputs, weight=weight).loss, self.inputs, weight
+        )
+
+    def update(self) -> Program:
+        """The gradients' norm, which is the first result, then the rule and the clearing of the sums."""
+        # TensorFlow, not XLA, decides whether to skip an update, so the program holds no branch.
+        with mock.patch.object(tf, "cond", lambda _finite, update, _skip: update()):
+            return self._export(lambda: self.train_op.apply().grad_norm)
+
+    def _record(self, create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+        value = options["initial_value"]
+        if isinstance(value, tf.Tensor) and value.shape.rank > 1:
+            # A program does not hold the weights' values. Matrices of one shape share a buffer until they are
+            # written to, which spares 5 GB for large.
+            options["initial_value"] = _shared_zeros(tuple(value.shape), value.dtype)
+        variable = create(**options)
+        self.variables[variable.name.removesuffix(":0")] = variable
+        return variable
+
+    def _export(self, body: Callable[..., tf.Tensor], *inputs: Any) -> Program:
+        function = tf.function(body, jit_compile=True, autograph=False)
+        tensors = tf.nest.map_structure(tf.constant, inputs)
+        text = function.experimental_get_compiler_ir(*tensors)(stage="stablehlo")
+
+        # XLA takes the inputs, then the variables in the order in which the function captured them.
+        arguments = [
+            Argument(f"input_{number}", value.shape, value.dtype.name, value.ravel().tolist())
+            for number, value in enumerate(tf.nest.flatten(inputs))
+        ]
+        names = {id(variable.handle): name for name, variable in self.variables.items()}
+        handles = function.get_concrete_function(*tensors).captured_inputs
+        arguments += [self._describe(names[id(handle)]) for handle in handles]
+        # Each later result shares its buffer with the variable that it replaces.
+        written = [arguments[int(number)].name for number in re.findall(r"parameter_number = (\d+)", text)]
+        # StableHLO has no copy. A conversion to the same type is one, and XLA removes either.
+        return Program(text.replace("mhlo.copy", "stablehlo.convert"), arguments, written)
+
+    def _describe(self, name: str) -> Argument:
+        variable = self.variables[name]
+        shape, dtype = variable.shape.as_list(), variable.dtype.name
+        if name in self.weight_names:
+            return Argument(name, shape, dtype, "seeded")
+        value = np.asarray(variable)
+        return Argument(name, shape, dtype, value.ravel().tolist() if value.any() else "zeros")
+
+
+@contextlib.contextmanager
+def without_constant_folding() -> Iterator[None]:
+    """Enter it before TensorFlow's first operation.
+
+    TensorFlow would compute each dropout mask's indices as constants, and then discard them as too large.
+    That takes 6 GB for base at length 512, and changes nothing in the program.
+    """
+    flags = f"{os.environ.get('TF_XLA_FLAGS', '')} --tf_xla_disable_constant_folding=true"
+    with mock.patch.dict(os.environ, TF_XLA_FLAGS=flags):
+        yield
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--bert_config_file", required=True)
+    parser.add_argument("--max_seq_length", type=int, required=True)
+    parser.add_argument("--tokens", type=int, required=True, help="in the micro-batch")
+    parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--update", action="store_true", help="write the optimizer's program instead")
+    passed_on = {"dest": "flags", "action": "append_const", "default": [], "help": "as for the trainer"}
+    for flag in ("--use_fp16", "--use_bf16", "--recompute_activations", "--nopack_sequences"):
+        parser.add_argument(flag, const=flag, **passed_on)  # type: ignore[arg-type]
+    parser.add_argument("--optimizer_type", default="lamb", help="as for the trainer")
+    options = parser.parse_args()
+    try:
+        config = BertConfig.from_json_file(options.bert_config_file)
+        examples = seeded_examples(config, options.max_seq_length, options.tokens)
+        trainer = Trainer(config, examples, [*options.flags, f"--optimizer_type={options.optimizer_type}"])
+        options.output.parent.mkdir(parents=True, exist_ok=True)
+        options.output.write_text((trainer.update() if options.update else trainer.step()).text)
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    with without_constant_folding():
+        main()

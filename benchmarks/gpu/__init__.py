@@ -1,0 +1,1 @@
+"""A GPU benchmark for machines without TensorFlow. Only `pack` may import it, or `bert_recipe`."""
