@@ -1,8 +1,9 @@
 """LAMB and Adam with gradient accumulation, loss scaling and Horovod."""
 
+from bert_recipe.optim.adam import AdamWeightDecayOptimizer, LAMBOptimizer
 from bert_recipe.optim.create import create_optimizer
 from bert_recipe.optim.loss_scale import DynamicLossScale
-from bert_recipe.optim.rules import AdamWeightDecayOptimizer, LAMBOptimizer
+from bert_recipe.optim.rule import Rule
 from bert_recipe.optim.schedule import Schedule
 from bert_recipe.optim.train_op import StepResult, TrainOp, UpdateResult
 
@@ -10,6 +11,7 @@ __all__ = [
     "AdamWeightDecayOptimizer",
     "DynamicLossScale",
     "LAMBOptimizer",
+    "Rule",
     "Schedule",
     "StepResult",
     "TrainOp",

@@ -1,5 +1,7 @@
 """`create_optimizer`: checks its options and assembles a `TrainOp`."""
 
+import inspect
+import pkgutil
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -8,15 +10,13 @@ import tensorflow as tf
 
 from bert_recipe.distributed.world import World
 from bert_recipe.errors import UserError
-from bert_recipe.optim import graph_mode
+from bert_recipe.optim.adam import AdamWeightDecayOptimizer, LAMBOptimizer
 from bert_recipe.optim.loss_scale import DynamicLossScale
-from bert_recipe.optim.parameter import as_tf_variable
-from bert_recipe.optim.rules import AdamWeightDecayOptimizer, LAMBOptimizer
-from bert_recipe.optim.schedule import Schedule
+from bert_recipe.optim.rule import LearningRate, Rule, as_tf_variable
 from bert_recipe.optim.train_op import TrainOp, UpdateOptions
 
 WIRE_DTYPES = ("float16", "float32", "float64")
-_LAMB_OPTIONS = ("exclude_from_layer_adaptation", "lower_bound", "upper_bound")
+_RULES = {"lamb": LAMBOptimizer, "adam": AdamWeightDecayOptimizer}
 
 
 def create_optimizer(
@@ -28,11 +28,12 @@ def create_optimizer(
     manual_fp16: bool = False,
     use_fp16: bool = False,
     num_accumulation_steps: int = 1,
-    optimizer_type: str = "adam",
+    optimizer_type: str | type[Rule] = "adam",
     allreduce_post_accumulation: bool = False,
     init_loss_scale: float = 2**32,
     *,
     variables: Sequence[Any] | None = None,
+    schedule: LearningRate | None = None,
     decay_power: float | None = None,
     clip_norm: float | None = 1.0,
     clip_gradient: float | None = None,
@@ -58,10 +59,11 @@ def create_optimizer(
         manual_fp16: The model has float16 variables. They get float32 masters, and the loss is scaled.
         use_fp16: The model computes in float16 from float32 variables. The loss is scaled.
         num_accumulation_steps: Micro-batches per update on each rank.
-        optimizer_type: "adam" or "lamb".
+        optimizer_type: "adam", "lamb", or a subclass of `Rule`, as itself or as "module:Class".
         allreduce_post_accumulation: Sum over the ranks once per update, not after each micro-batch.
         init_loss_scale: Where the loss scale starts, in either fp16 mode.
         variables: The `tf.Variable`s or Keras variables to train. In a graph, all trainable ones by default.
+        schedule: The rate as a function of the zero-based step, in place of the rule's warm-up and decay.
         decay_power: The power of the rate's decay. By default 0.5 for LAMB and 1 for Adam.
         clip_norm: The limit on the global gradient norm. None or 0 turns it off.
         clip_gradient: A limit on each element of the gradient, applied before `clip_norm`.
@@ -73,7 +75,7 @@ def create_optimizer(
         aggregate_num: The most tensors that one fused program updates. By default all.
         replicated: False if each rank holds other variables. Only the norm and the vote are then shared.
         jit_compile: True compiles the loss with XLA, as well as the update. False compiles neither.
-        **rule_options: Passed to `LAMBOptimizer` or `AdamWeightDecayOptimizer`.
+        **rule_options: Passed to the rule, such as `beta_2` and `weight_decay_rate`.
 
     Returns:
         A `TrainOp`. For a loss tensor, an op that runs one micro-batch and advances the graph's global step.
@@ -92,9 +94,10 @@ def create_optimizer(
     ):
         if value is not None and not value >= least:
             raise UserError(f"{name} must be at least {least}, not {value}.")
-    optimizer = _rule(
-        optimizer_type, init_lr, num_train_steps, num_warmup_steps or 0, decay_power, rule_options
-    )
+    rule = find_rule(optimizer_type)
+    if schedule is None:
+        schedule = rule.default_schedule(init_lr, num_train_steps, num_warmup_steps or 0, decay_power)
+    optimizer = rule(schedule, **_options_for(rule, rule_options, optimizer_type))
     variables = _trainable(variables, loss, manual_fp16)
     scaled = manual_fp16 or use_fp16
     options = UpdateOptions(
@@ -122,23 +125,30 @@ def create_optimizer(
     if callable(loss):
         global_step = tf.Variable(0, dtype=tf.int64, trainable=False, name="global_step")
         return TrainOp(loss, variables, optimizer, loss_scale, global_step, World(hvd), options)
-    return graph_mode.training_op(loss, variables, optimizer, loss_scale, World(hvd), options)
+    return _graph_op(loss, variables, optimizer, loss_scale, World(hvd), options)
 
 
-def _rule(
-    optimizer_type: str, peak: float, steps: int, warmup: int, power: float | None, options: dict[str, Any]
-) -> AdamWeightDecayOptimizer:
-    if optimizer_type.lower() == "lamb":
-        schedule = Schedule(peak, steps, warmup, 0.5 if power is None else power, decay_from_step_zero=True)
-        return LAMBOptimizer(schedule, **options)
-    if optimizer_type.lower() != "adam":
-        raise UserError(f"optimizer_type must be lamb or adam, not {optimizer_type!r}.")
-    for name in _LAMB_OPTIONS:
-        if options.pop(name, None) is not None:
-            raise UserError(
-                f"{name} shapes LAMB's trust ratio, and optimizer_type is adam. Drop one of them."
-            )
-    return AdamWeightDecayOptimizer(Schedule(peak, steps, warmup, 1 if power is None else power), **options)
+def find_rule(optimizer_type: str | type[Rule]) -> type[Rule]:
+    rule: Any = optimizer_type
+    if isinstance(rule, str):
+        try:
+            rule = pkgutil.resolve_name(rule) if ":" in rule else _RULES.get(rule.lower())
+        except (ImportError, AttributeError, ValueError) as error:
+            raise UserError(f"Cannot import the optimizer_type {optimizer_type}: {error}.") from None
+    if not (isinstance(rule, type) and issubclass(rule, Rule)):
+        raise UserError(f"optimizer_type must be a Rule, {' or '.join(_RULES)}, not {optimizer_type!r}.")
+    return rule
+
+
+def _options_for(rule: type[Rule], options: dict[str, Any], optimizer_type: object) -> dict[str, Any]:
+    """Another rule's options may be passed along as None, so that one call serves every rule."""
+    constructors = (
+        vars(cls)["__init__"] for cls in rule.__mro__ if issubclass(cls, Rule) and "__init__" in vars(cls)
+    )
+    known = {name for constructor in constructors for name in inspect.signature(constructor).parameters}
+    for name in (name for name in options if name not in known and options[name] is not None):
+        raise UserError(f"{name} does not apply where optimizer_type is {optimizer_type}. Drop one of them.")
+    return {name: value for name, value in options.items() if name in known}
 
 
 def _trainable(variables: Sequence[Any] | None, loss: Any, manual_fp16: bool) -> list[Any]:
@@ -169,3 +179,46 @@ def _wire_dtype(chosen: Any, hvd: ModuleType | None, scaled: bool, variables: Se
             f"allreduce_dtype ({', '.join(WIRE_DTYPES)}) needs Horovod. Pass hvd, or leave it unset."
         )
     return tf.as_dtype(name)
+
+
+def _graph_op(
+    loss: tf.Tensor,
+    variables: Sequence[tf.Variable],
+    optimizer: Rule,
+    loss_scale: DynamicLossScale,
+    world: World,
+    options: UpdateOptions,
+) -> tf.Operation:
+    """A `TrainOp` as one op of a `tf.compat.v1` graph."""
+    # A function cannot assign to TensorFlow 1's reference variables, so it works on stand-ins for them.
+    originals = [tf.compat.v1.train.get_or_create_global_step(), *variables]
+    workers = [
+        _stand_in(variable) if variable.dtype != variable.dtype.base_dtype else variable
+        for variable in originals
+    ]
+    pairs = [
+        (original, worker)
+        for original, worker in zip(originals, workers, strict=True)
+        if original is not worker
+    ]
+    train_op = TrainOp(None, workers[1:], optimizer, loss_scale, workers[0], world, options)
+    gradients = tf.gradients(tf.cast(loss, tf.float32) * loss_scale(), variables)
+
+    @tf.function(autograph=False)
+    def step() -> tf.Tensor:
+        train_op.accumulate_gradients(gradients)
+        return train_op.apply_if_due()
+
+    # Waiting for the loss lets one `Session.run` fetch it as it was before the update.
+    with tf.control_dependencies([loss, *(worker.assign(original) for original, worker in pairs)]):
+        updated = step()
+    with tf.control_dependencies([updated]):
+        return tf.group(updated, *(original.assign(worker.read_value()) for original, worker in pairs))
+
+
+def _stand_in(variable: tf.Variable) -> tf.Variable:
+    # In no collection: it is assigned before each use, and does not belong in a checkpoint.
+    zeros = tf.zeros(variable.shape, variable.dtype.base_dtype)
+    return tf.compat.v1.Variable(
+        zeros, trainable=False, collections=[], name=variable.op.name, use_resource=True
+    )

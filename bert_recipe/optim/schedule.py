@@ -1,4 +1,4 @@
-"""The original's learning-rate schedules: a linear warm-up, then a polynomial decay to 0."""
+"""The learning-rate schedules of NVIDIA's recipe: a linear warm-up, then a polynomial decay to 0."""
 
 import dataclasses
 

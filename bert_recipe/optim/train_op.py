@@ -8,12 +8,10 @@ import tensorflow as tf
 
 from bert_recipe.distributed.world import World
 from bert_recipe.errors import UserError
-from bert_recipe.optim.fused import FusedPasses, Gradients, times
 from bert_recipe.optim.loss_scale import DynamicLossScale
-from bert_recipe.optim.parameter import Parameter
 from bert_recipe.optim.reduction import GradientSum
-from bert_recipe.optim.rules import AdamWeightDecayOptimizer
-from bert_recipe.optim.window import Window
+from bert_recipe.optim.rule import Parameter, Rule
+from bert_recipe.optim.window import FusedPasses, Gradients, Window, times
 
 
 class StepResult(NamedTuple):
@@ -57,7 +55,7 @@ class TrainOp(tf.Module):
         self,
         loss: Callable[..., Any] | None,
         variables: Sequence[Any],
-        optimizer: AdamWeightDecayOptimizer,
+        optimizer: Rule,
         loss_scale: DynamicLossScale,
         global_step: tf.Variable,
         world: World,
@@ -211,7 +209,7 @@ class TrainOp(tf.Module):
         self.skipped_updates.assign_add(tf.cast(~finite, tf.int64))
         self.loss_scale.update(finite)
         # Once the update has let go of the sums, they can be cleared in place.
-        with tf.control_dependencies([self.parameters[-1].m.read_value()]):
+        with tf.control_dependencies([self.parameters[-1].master.read_value()]):
             self._window.clear()
         return UpdateResult(finite, grad_norm, scalars.rate)
 

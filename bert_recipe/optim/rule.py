@@ -1,0 +1,198 @@
+"""What every update rule shares. A new optimizer is one subclass of `Rule`, as `adam.py` shows."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import tensorflow as tf
+
+from bert_recipe.errors import UserError
+from bert_recipe.optim.schedule import Schedule
+
+NO_DECAY = ("LayerNorm", "layer_norm", "bias")
+LearningRate = float | Callable[[tf.Tensor], tf.Tensor]
+
+
+def as_tf_variable(variable: Any) -> tf.Variable:
+    """Unwraps a Keras 3 variable."""
+    return variable if isinstance(variable, tf.Variable) else variable.value
+
+
+def zeros_like(variable: tf.Variable, name: str) -> tf.Variable:
+    dtype = tf.float64 if variable.dtype == tf.float64 else tf.float32
+    return tf.Variable(tf.zeros(variable.shape, dtype), trainable=False, name=name)
+
+
+def name_matcher(option: str, patterns: Iterable[str] | None) -> Callable[[str], bool]:
+    try:
+        compiled = [
+            re.compile(text) for text in ([patterns] if isinstance(patterns, str) else patterns or ())
+        ]
+    except re.error as error:
+        raise UserError(f"{option}: {error.pattern!r} is not a regular expression ({error.msg}).") from None
+    return lambda name: any(pattern.search(name) for pattern in compiled)
+
+
+class Scalars(NamedTuple):
+    """What all tensors share in one update. The corrections are 1 unless the rule corrects for bias."""
+
+    rate: tf.Tensor
+    m_correction: tf.Tensor
+    v_correction: tf.Tensor
+
+
+class Slots(NamedTuple):
+    """One weight and its slots, which are also attributes. Weights that look alike share a compilation."""
+
+    master: tf.Variable
+    half: tf.Variable | None  # The model's copy, if that is not the master.
+    named: dict[str, tf.Variable]
+    decays: bool
+    adapts: bool
+
+    def __getattr__(self, name: str) -> tf.Variable:
+        if name not in self.named:
+            raise AttributeError(name)
+        return self.named[name]
+
+
+class Parameter(tf.Module):
+    """`master` is what is updated: a float32 copy of a half-precision variable, else the variable itself."""
+
+    def __init__(self, variable: Any, slot_names: dict[str, str]) -> None:
+        super().__init__()
+        self.path: str = getattr(variable, "path", variable.name).removesuffix(":0")
+        self.variable = self.master = as_tf_variable(variable)
+        if self.variable.dtype.size < 4:
+            self.master = zeros_like(self.variable, f"{self.path}/master")
+            if tf.executing_eagerly():  # In a graph, the first update takes the variable's value.
+                self.master.assign(tf.cast(self.variable, tf.float32))
+        for name, stored_name in slot_names.items():
+            setattr(self, name, zeros_like(self.variable, f"{self.path}/{stored_name}"))
+
+
+class Rule(tf.Module):
+    """A subclass names its `SLOTS` and defines `step`.
+
+    `learning_rate` is a number, or a function of the zero-based step. Exclusions are regular expressions,
+    searched for in a variable's name.
+    """
+
+    SLOTS: ClassVar[dict[str, str]] = {}  # Each slot's name, and its name in a checkpoint. It starts at zero.
+    CORRECTS_BIAS: ClassVar[bool] = False
+    # The shape of the default `Schedule`.
+    DECAY_POWER: ClassVar[float] = 1.0
+    DECAYS_FROM_STEP_ZERO: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        learning_rate: LearningRate,
+        weight_decay_rate: float = 0.01,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-6,
+        exclude_from_weight_decay: Iterable[str] | None = NO_DECAY,
+        *,
+        bias_correction: bool | None = None,
+    ) -> None:
+        super().__init__()
+        if not (0 <= beta_1 < 1 and 0 <= beta_2 < 1):
+            raise UserError(f"beta_1 and beta_2 must be from 0 to below 1, not {beta_1:g} and {beta_2:g}.")
+        if epsilon <= 0:
+            raise UserError(f"epsilon must be above 0, not {epsilon:g}: a zero gradient would divide by it.")
+        self.learning_rate = learning_rate
+        self.weight_decay_rate = weight_decay_rate
+        self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
+        self.bias_correction = self.CORRECTS_BIAS if bias_correction is None else bias_correction
+        self._skips_decay = name_matcher("exclude_from_weight_decay", exclude_from_weight_decay)
+        self.parameters: list[Parameter] = []
+        self._own_step: tf.Variable | None = None
+
+    def step(
+        self, gradient: tf.Tensor, slots: Slots, weight: tf.Tensor, scalars: Scalars
+    ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+        """What to subtract from `weight`, and the slots' new values. It assigns nothing."""
+        raise NotImplementedError
+
+    @classmethod
+    def default_schedule(cls, peak: float, steps: int, warmup: int, power: float | None) -> Schedule:
+        return Schedule(
+            peak, steps, warmup, cls.DECAY_POWER if power is None else power, cls.DECAYS_FROM_STEP_ZERO
+        )
+
+    def decays(self, name: str) -> bool:
+        return self.weight_decay_rate != 0 and not self._skips_decay(name)
+
+    def adapts(self, name: str) -> bool:
+        """Whether the weight gets the rule's special treatment, such as LAMB's trust ratio."""
+        return False
+
+    def rate_at(self, step: tf.Tensor) -> tf.Tensor:
+        rate = self.learning_rate
+        return tf.cast(rate(step) if callable(rate) else rate, tf.float32)
+
+    def scalars_at(self, step: tf.Tensor) -> Scalars:
+        """For the update that starts at the zero-based `step`."""
+        count = tf.cast(step + 1, tf.float64)
+        corrections = (
+            1 / (1 - tf.constant(beta, tf.float64) ** count) if self.bias_correction else 1.0
+            for beta in (self.beta_1, self.beta_2)
+        )
+        return Scalars(self.rate_at(step), *(tf.cast(value, tf.float32) for value in corrections))
+
+    def track(self, variables: Sequence[Any]) -> list[Parameter]:
+        """Each variable's state, which is made the first time it is asked for."""
+        known = {id(parameter.variable): parameter for parameter in self.parameters}
+        for variable in variables:
+            if id(as_tf_variable(variable)) not in known:
+                with tf.init_scope():
+                    self.parameters.append(Parameter(variable, self.SLOTS))
+                known[id(as_tf_variable(variable))] = self.parameters[-1]
+        return [known[id(as_tf_variable(variable))] for variable in variables]
+
+    def slots(self, parameter: Parameter) -> Slots:
+        half = None if parameter.master is parameter.variable else parameter.variable
+        named = {name: getattr(parameter, name) for name in self.SLOTS}
+        return Slots(parameter.master, half, named, self.decays(parameter.path), self.adapts(parameter.path))
+
+    def update(
+        self, slots: Slots, gradient: tf.Tensor, scalars: Scalars, present: tf.Tensor | bool = True
+    ) -> None:
+        """Applies `step` to one weight and its slots, if its gradient is `present`."""
+        weight = slots.master.read_value()
+        if slots.half is not None:
+            # A value that was loaded or broadcast into the model since the last update overrules the master.
+            is_current = tf.equal(tf.cast(weight, slots.half.dtype), slots.half)
+            weight = tf.where(is_current, weight, tf.cast(slots.half, weight.dtype))
+        scalars = Scalars(*(tf.cast(scalar, weight.dtype) for scalar in scalars))
+        change, new_slots = self.step(gradient, slots, weight, scalars)
+        weight = tf.where(present, weight - change, weight)
+        for name, value in new_slots.items():
+            slots.named[name].assign(tf.where(present, value, slots.named[name]), read_value=False)
+        for variable in (slots.master, slots.half):
+            if variable is not None:
+                variable.assign(tf.cast(weight, variable.dtype), read_value=False)
+
+    def apply_gradients(
+        self, grads_and_vars: Iterable[tuple[Any, Any]], global_step: tf.Variable | None = None
+    ) -> tf.Tensor:
+        """One plain update, for use without `create_optimizer`: no clipping, no scaling and no guard.
+
+        The step is read from `global_step`, which the caller advances. Without it, the optimizer counts.
+        """
+        pairs = [(gradient, variable) for gradient, variable in grads_and_vars if gradient is not None]
+        parameters = self.track([variable for _, variable in pairs])
+        if global_step is None and self._own_step is None:
+            with tf.init_scope():
+                self._own_step = tf.Variable(0, dtype=tf.int64, trainable=False, name="optimizer_step")
+
+        def apply() -> tf.Tensor:
+            step = self._own_step.assign_add(1) - 1 if global_step is None else tf.identity(global_step)  # type: ignore[union-attr]
+            scalars = self.scalars_at(step)
+            for (gradient, _), parameter in zip(pairs, parameters, strict=True):
+                dense = tf.convert_to_tensor(tf.cast(gradient, parameter.master.dtype))
+                self.update(self.slots(parameter), dense, scalars)
+            return step
+
+        # In a `tf.compat.v1` graph, only a function runs its assignments without being told to.
+        return apply() if tf.executing_eagerly() else tf.function(apply, autograph=False)()
