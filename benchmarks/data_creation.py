@@ -53,7 +53,7 @@ def write_sentences(source: str, path: Path, megabytes: float) -> None:
     with path.open("wb") as file:
         while True:
             size_before = file.tell()
-            for document in read_documents(corpus, find_sources(corpus.inputs)):
+            for document in read_documents(corpus, find_sources(corpus.input_file)):
                 sentences = (text.strip() for line in document.lines for text in split_sentences(line, "en"))
                 file.write(("\n".join(filter(None, sentences)) + "\n\n").encode())
                 if file.tell() >= megabytes * MB:

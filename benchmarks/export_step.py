@@ -57,31 +57,25 @@ def build_trainer(
 
     This is the only place that uses the trainer's internals.
     """
-    from bert_recipe.cli import training_flags
-    from bert_recipe.cli.main import load_command
+    from bert_recipe import PretrainConfig
     from bert_recipe.data.packing import Packer
     from bert_recipe.distributed.world import World
-    from bert_recipe.model.layers import ModelOptions
     from bert_recipe.tasks.pretraining import Pretraining
     from bert_recipe.training.plan import Plan
-    from bert_recipe.training.run import _COMPUTE_DTYPES
-    from bert_recipe.training.stepper import build_train_op
+    from bert_recipe.training.run import build_train_op, model_options
 
-    _, parsed = load_command("pretrain")
-    parsed.parse([*flags, "--output_dir=unused", f"--train_batch_size={len(examples)}"])
-    training = training_flags.to_config(parsed, can_evaluate=False)
+    # Naming a model keeps the demo's defaults out. The file is not read.
+    training = PretrainConfig.from_flags(
+        [*flags, "--bert_config_file=base", f"--train_batch_size={len(examples)}"]
+    )
     task = Pretraining.__new__(Pretraining)  # Its constructor only opens records.
     task.config = config
-    task.model = task.build_model(
-        ModelOptions(
-            _COMPUTE_DTYPES[training.precision], recompute_activations=training.recompute_activations
-        )
-    )
+    task.model = task.build_model(model_options(training))
     train_op = build_train_op(task, training, Plan.make(training, 1, len(examples)), World())
 
     length, predictions = len(examples[0].token_ids), len(examples[0].positions)
     packer = Packer.padded(length, predictions, len(examples))
-    (batch,) = (packer.fitted([examples]) if training.pack_sequences else packer).batches(examples)
+    (batch,) = (packer.fitted([examples]) if training.speed.pack_sequences else packer).batches(examples)
     return train_op, (batch, dropout_key(SEED), np.float32(predictions * len(examples)))
 
 

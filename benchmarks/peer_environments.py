@@ -47,7 +47,7 @@ def _environment(name: str, base: str, requirements: Sequence[str], pinned: bool
     folder = _PEERS / name
     python, receipt = folder / "bin" / "python", folder / "installed.txt"
     wanted = "\n".join([os.path.realpath(base), *requirements, _CONSTRAINTS.read_text() if pinned else ""])
-    install = [python, "-I", "-m", "pip", "install", "--quiet", *requirements]
+    install = [str(python), "-I", "-m", "pip", "install", "--quiet", *requirements]
     if pinned:
         install.append(f"--constraint={_CONSTRAINTS}")
     _PEERS.mkdir(exist_ok=True)

@@ -19,7 +19,10 @@ from bert_recipe.model.config import BertConfig
 
 _SEED = 12345
 _TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
-_STAND_INS = {"train_128": RecordSettings(128, 20), "short_512": RecordSettings(512, 80, short_seq_prob=0.35)}
+_STAND_INS = {
+    "train_128": RecordSettings(),
+    "short_512": RecordSettings(max_seq_length=512, max_predictions_per_seq=80, short_seq_prob=0.35),
+}
 
 
 def stand_in_records(name: str, scratch: str) -> Path:

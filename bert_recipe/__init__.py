@@ -1,6 +1,87 @@
-"""BERT pre-training on TensorFlow and Horovod."""
+"""BERT pre-training on TensorFlow and Horovod. docs/python.md describes this interface."""
 
+from bert_recipe.api import (
+    build_vocab,
+    create_pretraining_data,
+    export,
+    extract_features,
+    fill_mask,
+    fine_tune,
+    pretrain,
+    train,
+)
+from bert_recipe.data.batch import Batch
+from bert_recipe.data.corpus.settings import Corpus, RecordsConfig, RecordSettings, VocabConfig
+from bert_recipe.data.dataset import Example, ListDataset
 from bert_recipe.errors import UserError
+from bert_recipe.tasks.configs import (
+    AnswerSettings,
+    ClassifyConfig,
+    DataSettings,
+    ExportConfig,
+    FeaturesConfig,
+    FillMaskConfig,
+    NerConfig,
+    PretrainConfig,
+    SquadConfig,
+    TableSettings,
+)
+from bert_recipe.training.callbacks import Callback, Result, Update
+from bert_recipe.training.config import (
+    BatchSettings,
+    CheckpointSettings,
+    LogSettings,
+    OptimizerSettings,
+    PrecisionSettings,
+    RankSettings,
+    ScheduleSettings,
+    SpeedSettings,
+    TrainConfig,
+)
+from bert_recipe.training.task import Outputs, Predict, Task
 
-__all__ = ["UserError", "__version__"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
+__all__ = [
+    "AnswerSettings",
+    "Batch",
+    "BatchSettings",
+    "Callback",
+    "CheckpointSettings",
+    "ClassifyConfig",
+    "Corpus",
+    "DataSettings",
+    "Example",
+    "ExportConfig",
+    "FeaturesConfig",
+    "FillMaskConfig",
+    "ListDataset",
+    "LogSettings",
+    "NerConfig",
+    "OptimizerSettings",
+    "Outputs",
+    "PrecisionSettings",
+    "Predict",
+    "PretrainConfig",
+    "RankSettings",
+    "RecordSettings",
+    "RecordsConfig",
+    "Result",
+    "ScheduleSettings",
+    "SpeedSettings",
+    "SquadConfig",
+    "TableSettings",
+    "Task",
+    "TrainConfig",
+    "Update",
+    "UserError",
+    "VocabConfig",
+    "__version__",
+    "build_vocab",
+    "create_pretraining_data",
+    "export",
+    "extract_features",
+    "fill_mask",
+    "fine_tune",
+    "pretrain",
+    "train",
+]

@@ -1,6 +1,6 @@
 """Writes docs/flags.md from the commands' own definitions: python -m tests.flag_reference"""
 
-from bert_recipe.cli.main import COMMANDS, load_command
+from bert_recipe.cli.main import COMMANDS, flags_by_group
 from tests.processes import REPO
 
 PAGE = REPO / "docs/flags.md"
@@ -8,16 +8,18 @@ INTRODUCTION = """# Flags
 
 `bert-recipe COMMAND --help` shows the same. `--flagfile=FILE` reads flags from a file, one a line,
 and a later flag overrides an earlier one. A switch is written `--name`, `--noname` or `--name=true`.
+Where no such file exists, `--flagfile` and `--bert_config_file` take the name of a packaged one
+from `configs/`, such as `lamb_phase1`, `40gb_phase2` or `base`.
 """
 
 
 def render():
     lines, first_seen = [INTRODUCTION], {}
-    for name, summary in COMMANDS.items():
-        _, flags = load_command(name)
+    for name, command in COMMANDS.items():
+        summary = command.description.splitlines()[0]
         rows, repeated = [], {}
-        for title, group in flags.groups.items():
-            described = tuple(map(flags.describe, group))
+        for title, group in flags_by_group(name).items():
+            described = tuple(group)
             owner = first_seen.setdefault((title, described), name)
             if owner == name:
                 rows.append(f"| **{title}** | |")

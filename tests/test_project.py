@@ -9,14 +9,20 @@ import pytest
 from tests import flag_reference
 from tests.processes import REPO
 
-LAYERS = ["cli", "tasks", "training", "optim", "model", "data", "distributed"]
+LAYERS = ["cli", "api", "tasks", "training", "optim", "model", "data", "distributed"]
 PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
 # A release may add to this, and never takes from it.
 PUBLIC = {
     "modeling": "BertConfig BertForPretraining BertModel ModelOptions dropout_key",
     "optimization": "AdamWeightDecayOptimizer DynamicLossScale LAMBOptimizer create_optimizer",
     "tokenization": "BasicTokenizer FullTokenizer",
-    "bert_recipe": "UserError __version__",
+    "bert_recipe": "AnswerSettings Batch BatchSettings Callback CheckpointSettings ClassifyConfig Corpus "
+    "DataSettings Example ExportConfig FeaturesConfig FillMaskConfig ListDataset LogSettings "
+    "NerConfig OptimizerSettings Outputs PrecisionSettings Predict PretrainConfig "
+    "RankSettings RecordSettings RecordsConfig Result ScheduleSettings SpeedSettings "
+    "SquadConfig TableSettings Task TrainConfig Update UserError VocabConfig __version__ "
+    "build_vocab create_pretraining_data export extract_features fill_mask fine_tune pretrain "
+    "train",
     "bert_recipe.data.batch": "Batch",
     "bert_recipe.data.dataset": "Example",
     "bert_recipe.data.packing": "Packer",
@@ -29,8 +35,8 @@ PUBLIC = {
     "bert_recipe.model.heads": "BertForPretraining LinearHead MaskedLanguageHead",
     "bert_recipe.model.layers": "ModelOptions",
     "bert_recipe.model.weights": "load_weights",
-    "bert_recipe.optim": "AdamWeightDecayOptimizer DynamicLossScale LAMBOptimizer Schedule StepResult "
-    "TrainOp UpdateResult create_optimizer",
+    "bert_recipe.optim": "AdamWeightDecayOptimizer DynamicLossScale LAMBOptimizer Rule Schedule "
+    "StepResult TrainOp UpdateResult create_optimizer",
 }
 
 
@@ -45,12 +51,13 @@ def imports(path):
 
 def test_imports_point_down():
     for path in (REPO / "bert_recipe").rglob("*.py"):
-        layer = path.relative_to(REPO).parts[1].replace("__main__.py", "cli")
+        layer = path.relative_to(REPO).parts[1].removesuffix(".py")
+        layer = {"__main__": "cli", "__init__": "api"}.get(layer, layer)
         above = LAYERS[: LAYERS.index(layer)] if layer in LAYERS else LAYERS
         for package, *inner in imports(path):
             assert package != "bert_recipe" or not set(inner[:1]) & set(above), f"{path} imports {inner}"
             assert package != "horovod" or layer == "distributed", path
-            assert package != "absl" or layer == "cli", path
+            assert package != "absl" or layer == "settings", path
 
 
 def test_the_public_names():

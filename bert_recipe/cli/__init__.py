@@ -1,1 +1,1 @@
-"""Flags to a frozen config to one call. The only code that knows absl flags."""
+"""The commands: flags to a config to one call of the Python API."""

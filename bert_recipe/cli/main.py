@@ -1,81 +1,127 @@
-"""The `bert-recipe` command: finds the subcommand, parses its flags, and reports a user's mistakes.
+"""The `bert-recipe` command: finds the subcommand, builds its config, and reports a user's mistakes."""
 
-A subcommand is a module of this package with a docstring, an `EXAMPLE`, `define(flags)` and `run(flags)`.
-It imports TensorFlow inside `run`, so that `--help` and flag errors answer at once.
-"""
-
-import importlib
+import inspect
+import itertools
+import logging
+import os
+import shutil
 import sys
-from collections.abc import Sequence
-from types import ModuleType
-from typing import NoReturn
+import textwrap
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
-from bert_recipe import __version__
-from bert_recipe.cli import console
-from bert_recipe.cli.flags import Flags
-from bert_recipe.distributed import watchdog
+from bert_recipe import __version__, api, settings
+from bert_recipe.cli import tools, train
+from bert_recipe.data.corpus.settings import RecordsConfig, VocabConfig
+from bert_recipe.distributed import launcher, watchdog
 from bert_recipe.errors import SharedError, UserError, suggestion
+from bert_recipe.tasks import configs
+
+_HELP_FLAGS = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
+_SECONDS_FOR_CHIEF_TO_FAIL = 3
+_SECONDS_TO_EXIT = 300  # Leaving Horovod can hang.
+_BASE = "--init_checkpoint=google-bert/bert-base-cased"
+
+
+class Command(NamedTuple):
+    config: type[settings.Settings]  # Its docstring is the command's help.
+    run: Callable[[Any], object]
+    example: str
+
+    @property
+    def description(self) -> str:
+        return inspect.getdoc(self.config) or ""
+
 
 COMMANDS = {
-    "train": "Go from a folder of text to an exported model.",
-    "pretrain": "Pre-train BERT on records (run_pretraining.py).",
-    "create-pretraining-data": "Turn text into records (create_pretraining_data.py).",
-    "classify": "Fine-tune on GLUE, XNLI or a table of your own (run_classifier.py).",
-    "squad": "Fine-tune to answer questions (run_squad.py).",
-    "ner": "Fine-tune to tag named entities (run_ner.py).",
-    "build-vocab": "Train a WordPiece vocabulary.",
-    "inspect": "Describe and verify a set of records.",
-    "report": "Draw the curves of one run or several.",
-    "export": "Write a model for transformers, for the original's code or for serving.",
-    "fill-mask": "Try a model on a sentence with a [MASK].",
-    "extract-features": "Write each token's hidden states (extract_features.py).",
-    "install-horovod": "Build Horovod for the installed TensorFlow.",
-    "doctor": "Check TensorFlow, the GPUs and Horovod.",
+    "train": Command(train.FromTextConfig, train.from_text, "--text=corpus --output_dir=results/mine"),
+    "pretrain": Command(
+        configs.PretrainConfig,
+        api.pretrain,
+        "--bert_config_file=base --input_files_dir=records --output_dir=run",
+    ),
+    "create-pretraining-data": Command(
+        RecordsConfig,
+        api.create_pretraining_data,
+        "--input_file=corpus --vocab_file=vocab.txt --output_dir=records",
+    ),
+    "classify": Command(
+        configs.ClassifyConfig, api.fine_tune, f"{_BASE} --task_name=mrpc --data_dir=MRPC --output_dir=run"
+    ),
+    "squad": Command(
+        configs.SquadConfig, api.fine_tune, f"{_BASE} --train_file=train-v1.1.json --output_dir=run"
+    ),
+    "ner": Command(configs.NerConfig, api.fine_tune, f"{_BASE} --data_dir=BC5CDR-chem --output_dir=run"),
+    "build-vocab": Command(VocabConfig, api.build_vocab, "--input_file=corpus --output_file=vocab.txt"),
+    "inspect": Command(tools.InspectConfig, tools.inspect, "records --num_examples=5"),
+    "report": Command(tools.ReportConfig, tools.report, "results/fp16 results/bf16 --output_file=both.svg"),
+    "export": Command(configs.ExportConfig, api.export, "--checkpoint=run --output_dir=my-bert"),
+    "fill-mask": Command(configs.FillMaskConfig, tools.fill_mask, '--checkpoint=run "Paris is a [MASK]."'),
+    "extract-features": Command(
+        configs.FeaturesConfig,
+        api.extract_features,
+        "--checkpoint=run --input_file=in.txt --output_file=out.jsonl",
+    ),
+    "install-horovod": Command(tools.InstallConfig, tools.install_horovod, "--gpu --mpi"),
+    "doctor": Command(tools.DoctorConfig, tools.doctor, "--require_gpu"),
 }
-_HELP_FLAGS = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
 
 
-def load_command(name: str) -> tuple[ModuleType, Flags]:
-    """A subcommand's module, and its flags before parsing."""
-    if name not in COMMANDS:
-        raise UserError(f"Unknown command {name!r}.{suggestion(name, COMMANDS)} See bert-recipe --help.")
-    module = importlib.import_module(f"bert_recipe.cli.{name.replace('-', '_')}")
-    flags = Flags()
-    module.define(flags)
-    return module, flags
+def flags_by_group(name: str) -> dict[str, list[tuple[str, str]]]:
+    """Each flag's spelling and help, under its group's heading. The command's own come first."""
+    declared = sorted(settings.walk(COMMANDS[name].config), key=lambda one: one.group != "General")
+    grouped = itertools.groupby(declared, lambda one: one.group)
+    return {heading: [one.describe() for one in members] for heading, members in grouped}
 
 
 def run_command(name: str, argv: Sequence[str]) -> None:
     """Runs one subcommand in this process. A user's mistake raises `UserError`."""
-    try:
-        _run(name, argv)
-    finally:
-        watchdog.stop()
-
-
-def _run(name: str, argv: Sequence[str]) -> None:
-    module, flags = load_command(name)
+    if not (command := COMMANDS.get(name)):
+        raise UserError(f"Unknown command {name!r}.{suggestion(name, COMMANDS)} See bert-recipe --help.")
     if _HELP_FLAGS.intersection(argv):
-        example = "\n".join(f"  {line}" for line in module.EXAMPLE.strip().splitlines())
-        print(f"{module.__doc__.strip()}\n\nExample:\n{example}\n{flags.help()}")  # type: ignore[union-attr]
+        print(f"{command.description}\n\nExample:\n  bert-recipe {name} {command.example}")
+        for heading, described in flags_by_group(name).items():
+            print(
+                f"\n{heading}:",
+                *(f"  {spelling}\n{_fill(text, 6)}" for spelling, text in described),
+                sep="\n",
+            )
         print("\n--flagfile=FILE reads flags from a file, one a line.")
         return
-    flags.parse(argv)
-    if "use_xla" not in flags or flags.use_xla:
-        console.avoid_onednn_notice()
-    module.run(flags)
+    config = command.config.from_flags(argv)
+    if config.flat().get("use_xla", True):
+        # On recent CPUs each process announces oneDNN twice, at any log level. XLA does not use it.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    command.run(config)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
+        # The stream is looked up on each call, because a progress bar replaces it while it is showing.
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def show_log() -> None:
+    """Sends the package's log to standard error. Ranks other than the chief show only errors."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    logger = logging.getLogger("bert_recipe")
+    logger.handlers, logger.propagate = [_Handler()], False
+    logger.setLevel(logging.ERROR if _rank() else logging.INFO)
 
 
 def launch(name: str, argv: Sequence[str] | None = None) -> NoReturn:
     """Runs one subcommand as the whole program."""
-    console.configure()
+    show_log()
     try:
-        # Any watchdog stays on, because leaving Horovod can hang as well.
-        _run(name, sys.argv[1:] if argv is None else argv)
+        run_command(name, sys.argv[1:] if argv is None else argv)
     except UserError as error:
-        console.fail(str(error), shared=isinstance(error, SharedError))
+        _fail(str(error), 1, is_shared=isinstance(error, SharedError))
     except KeyboardInterrupt:
-        console.fail("Interrupted.", status=130)
+        _fail("Interrupted.", 130, is_shared=False)
+    finally:
+        watchdog.end_process_after(_SECONDS_TO_EXIT)
     sys.exit(0)
 
 
@@ -85,7 +131,30 @@ def main() -> None:
         print(f"bert-recipe {__version__}")
     elif name in _HELP_FLAGS:
         print("Usage: bert-recipe COMMAND [--flag=value ...]\n\nCommands:")
-        print("\n".join(f"  {command:<25}{summary}" for command, summary in COMMANDS.items()))
+        for name, command in COMMANDS.items():
+            print(f"  {name:<25}{_fill(command.description.splitlines()[0], 27).lstrip()}")
         print("\nbert-recipe COMMAND --help shows a command's flags.")
     else:
         launch(name, argv)
+
+
+def _fill(text: str, indent: int) -> str:
+    return textwrap.indent(
+        textwrap.fill(text, min(shutil.get_terminal_size().columns, 110) - indent), " " * indent
+    )
+
+
+def _rank() -> int:
+    placement = launcher.placement()
+    return placement.rank if placement else 0
+
+
+def _fail(message: str, status: int, *, is_shared: bool) -> NoReturn:
+    """`is_shared` says that the chief is certain to print the same message."""
+    if _rank() and not is_shared:
+        # Most mistakes strike every rank. Then the chief reports it, and the launcher ends this wait.
+        time.sleep(_SECONDS_FOR_CHIEF_TO_FAIL)
+        message += f" (On rank {_rank()}.)"
+    if not (_rank() and is_shared):
+        print(f"error: {message}", file=sys.stderr, flush=True)
+    sys.exit(status)

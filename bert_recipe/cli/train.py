@@ -1,8 +1,4 @@
-"""Goes from a folder of text to a model that transformers loads. Rerun the same command to go on.
-
-It runs build-vocab, create-pretraining-data, pretrain, report and export, and prints each command first.
-Flags after a lone -- go to pretrain.
-"""
+"""`bert-recipe train`, which runs the ordinary commands in turn."""
 
 import dataclasses
 import importlib.util
@@ -14,82 +10,84 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import Literal
 
 from bert_recipe import files
-from bert_recipe.cli import corpus_flags, train_defaults
-from bert_recipe.cli.flags import Flags
-from bert_recipe.cli.main import load_command
+from bert_recipe.cli import train_defaults
+from bert_recipe.data.corpus.settings import Corpus
 from bert_recipe.data.manifest import Manifest, read_manifest
 from bert_recipe.distributed import launcher
 from bert_recipe.errors import UserError
-from bert_recipe.model.config import STANDARD_SIZES, BertConfig
+from bert_recipe.model.config import BertConfig
+from bert_recipe.settings import Settings, path, setting, walk
+from bert_recipe.tasks.configs import PretrainConfig
 
 logger = logging.getLogger(__name__)
 
-EXAMPLE = """
-bert-recipe train --text=corpus --output_dir=results/mine
-bert-recipe train --text=corpus --output_dir=results/mine --num_ranks=2 --use_fp16 \\
-    --init_checkpoint=google/bert_uncased_L-2_H-128_A-2 -- --seed=1
-"""
-
 _FORMAT_VERSION = 1
-_TEXT_FLAGS = ("layout", "document_end", "text_key", "encoding", "language")
 # The steps before training are done once, so these flags cannot change afterwards.
 _FIXED_FLAGS = (
-    "init_checkpoint",
-    "vocab_size",
-    "max_seq_length",
-    "do_lower_case",
-    "model_size",
-    *_TEXT_FLAGS,
+    "init_checkpoint vocab_size max_seq_length model_size layout document_end text_key encoding language"
 )
 
 
-def define(flags: Flags) -> None:
-    flags.allow_arguments()
-    corpus_flags.define(flags, "text")
-    flags.group("Run")
-    flags.path("output_dir", "Gets records/, run/ with the checkpoints, and model/.", required=True)
-    flags.path("init_checkpoint", "A model to go on from, with its vocabulary. Default: start afresh.")
-    flags.integer(
-        "num_ranks",
-        1,
-        "Processes on this machine, one for each GPU. Above 1, Horovod starts them.",
-        minimum=1,
+class ChosenSettings(Settings):
+    """Chosen to suit the text and the machine, unless given."""
+
+    model_size: Literal["tiny", "mini", "small", "medium", "base", "large"] | None = setting(
+        "For a fresh model.", default=None
     )
-    flags.boolean("use_fp16", None, "Compute in float16. Default: on if there is a GPU.")
-    flags.group("Chosen to suit the text and the machine, unless given")
-    flags.choice("model_size", None, tuple(STANDARD_SIZES), "For a fresh model.")
-    flags.integer("vocab_size", None, "For a fresh model.", minimum=1)
-    flags.integer("max_seq_length", 128, "Tokens in a record.", minimum=8)
-    flags.integer("global_batch_size", None, "Examples per update.", minimum=1)
-    flags.integer("num_train_steps", None, "Updates in all.", minimum=1)
-    flags.real("learning_rate", None, "The peak rate.", minimum=0)
+    global_batch_size: int | None = setting("Examples per update.", default=None, minimum=1)
+    num_train_steps: int | None = setting("Updates in all.", default=None, minimum=1)
+    learning_rate: float | None = setting("The peak rate.", default=None, minimum=0)
+    use_fp16: bool | None = setting("Compute in float16. Default: on if there is a GPU.", default=None)
 
 
-def run(flags: Flags) -> None:
+class FromTextConfig(Settings):
+    """Goes from a folder of text to a model that transformers loads. Rerun the same command to go on.
+
+    It runs build-vocab, create-pretraining-data, pretrain, report and export, and prints each command first.
+    Flags after a lone -- go to pretrain.
+    """
+
+    ARGUMENTS = "pretrain_flags"
+
+    pretrain_flags: tuple[str, ...] = ()
+    output_dir: str = setting("Gets records/, run/ with the checkpoints, and model/.", parse=path)
+    init_checkpoint: str | None = setting(
+        "A model to go on from, with its vocabulary.", default=None, parse=path
+    )
+    num_ranks: int = setting("Processes on this machine, one for each GPU.", default=1, minimum=1)
+    vocab_size: int | None = setting("For a fresh model. Default: to suit the text.", default=None, minimum=1)
+    do_lower_case: bool | None = setting("Lower the text. Default: as the model does, or on.", default=None)
+    max_seq_length: int = setting("Tokens in an example.", default=128, minimum=8)
+    corpus: Corpus
+    chosen: ChosenSettings = ChosenSettings()
+
+
+def from_text(config: FromTextConfig) -> None:
     if launcher.placement():
         raise UserError(
             "bert-recipe train starts its own ranks. Run it without a launcher, with --num_ranks."
         )
     for name in ("model_size", "vocab_size"):
-        if flags.init_checkpoint and flags.given(name):
+        if config.init_checkpoint and config.flat()[name]:
             raise UserError(f"--init_checkpoint brings its own model and vocabulary. Drop --{name}.")
     # These mistakes should not wait for the records.
-    if flags.num_ranks > 1 and not importlib.util.find_spec("horovod"):
-        raise UserError(f"--num_ranks={flags.num_ranks} needs Horovod. Run: bert-recipe install-horovod")
-    load_command("pretrain")[1].parse(flags.arguments)
-    folder = Path(flags.output_dir)
-    choices = _Choices(folder / "train.json", flags)
+    if config.num_ranks > 1 and not importlib.util.find_spec("horovod"):
+        raise UserError(f"--num_ranks={config.num_ranks} needs Horovod. Run: bert-recipe install-horovod")
+    PretrainConfig.parse_flags(config.pretrain_flags)
+    folder = Path(config.output_dir)
+    choices = _Choices(folder / "train.json", config)
     if manifest := read_manifest(folder / "records"):
         logger.info(
             "Keeping the records in %s. For changed text, choose another --output_dir.", manifest.folder
         )
     else:
-        manifest = _make_records(flags, folder, choices)
+        manifest = _make_records(config, folder, choices)
 
     run_folder = folder / "run"
-    steps = _pretrain(flags, folder, manifest, choices)
+    steps = _pretrain(config, folder, manifest, choices)
     if not (run_folder / f"model.ckpt-{steps}.index").exists():
         logger.info(
             "Step %d has not been reached, so nothing is exported. Rerun the same command to go on.", steps
@@ -102,9 +100,10 @@ def run(flags: Flags) -> None:
 class _Choices:
     """What the first call was given and what it chose, so that a rerun on another machine is the same run."""
 
-    def __init__(self, path: Path, flags: Flags) -> None:
+    def __init__(self, path: Path, config: FromTextConfig) -> None:
         self._path = path
-        self._fixed = {name: getattr(flags, name) for name in _FIXED_FLAGS}
+        self._fixed = {name: config.flat()[name] for name in _FIXED_FLAGS.split()}
+        self._fixed["do_lower_case"] = config.do_lower_case is not False
         self.training: train_defaults.Training | None = None
         if not path.exists():
             return
@@ -128,32 +127,28 @@ class _Choices:
         files.write_atomically(self._path, json.dumps(content, indent=2) + "\n")
 
 
-def _make_records(flags: Flags, folder: Path, choices: _Choices) -> Manifest:
-    text = [f"--input_file={','.join(flags.text)}"]
-    text += [f"--{name}={getattr(flags, name)}" for name in _TEXT_FLAGS if flags.given(name)]
-    lower_case = flags.do_lower_case
-    if flags.init_checkpoint:
+def _make_records(config: FromTextConfig, folder: Path, choices: _Choices) -> Manifest:
+    declared = zip(walk(config.corpus), config.corpus.to_flags(), strict=True)
+    text, lower_case = [flag for one, flag in declared if one.value != one.default], config.do_lower_case
+    if config.init_checkpoint:
         from bert_recipe.model import weights
 
-        vocab = weights.find_vocab(flags.init_checkpoint)
+        vocab = weights.find_vocab(config.init_checkpoint)
         if vocab is None:
-            raise UserError(f"{flags.init_checkpoint} has no vocabulary. Put its vocab.txt beside it.")
-        if (
-            not flags.given("do_lower_case")
-            and (known := weights.find_lower_case(flags.init_checkpoint)) is not None
-        ):
-            lower_case = known
-    text += [] if lower_case else ["--nodo_lower_case"]
-    if not flags.init_checkpoint:
+            raise UserError(f"{config.init_checkpoint} has no vocabulary. Put its vocab.txt beside it.")
+        if lower_case is None:
+            lower_case = weights.find_lower_case(config.init_checkpoint)
+    text += ["--nodo_lower_case"] if lower_case is False else []
+    if not config.init_checkpoint:
         vocab = str(folder / "vocab.txt")
-        size = flags.vocab_size or train_defaults.vocab_size(flags.text)
+        size = config.vocab_size or train_defaults.vocab_size(config.corpus.input_file)
         _call("build-vocab", *text, f"--vocab_size={size}", f"--output_file={vocab}")
     _call(
         "create-pretraining-data",
         *text,
         f"--vocab_file={vocab}",
-        f"--max_seq_length={flags.max_seq_length}",
-        f"--max_predictions_per_seq={math.ceil(0.15 * flags.max_seq_length)}",
+        f"--max_seq_length={config.max_seq_length}",
+        f"--max_predictions_per_seq={math.ceil(0.15 * config.max_seq_length)}",
         "--dupe_factor=2",
         f"--output_dir={folder / 'records'}",
     )
@@ -163,37 +158,31 @@ def _make_records(flags: Flags, folder: Path, choices: _Choices) -> Manifest:
     return manifest
 
 
-def _pretrain(flags: Flags, folder: Path, manifest: Manifest, choices: _Choices) -> int:
+def _pretrain(config: FromTextConfig, folder: Path, manifest: Manifest, choices: _Choices) -> int:
     """Returns the step at which the run is complete."""
-    given = {
-        name: getattr(flags, name)
-        for name in ("model_size", "global_batch_size", "num_train_steps", "learning_rate", "use_fp16")
-    }
-    given = {name: value for name, value in given.items() if value is not None}
+    given = {name: value for name, value in vars(config.chosen).items() if value is not None}
     chosen = choices.training or train_defaults.training(
-        manifest, flags.num_ranks, bool(flags.init_checkpoint), **given
+        manifest, config.num_ranks, bool(config.init_checkpoint), **given
     )
     choices.training = chosen = dataclasses.replace(chosen, **given)
     choices.save()
-    if flags.init_checkpoint:
-        model = f"--init_checkpoint={flags.init_checkpoint}"
+    if config.init_checkpoint:
+        model = f"--init_checkpoint={config.init_checkpoint}"
     else:
-        config = BertConfig.standard(chosen.model_size, manifest.vocab_size)
-        config = dataclasses.replace(config, max_position_embeddings=max(512, manifest.max_seq_length))
-        files.write_atomically(folder / "bert_config.json", config.to_json_string())
+        sizes = BertConfig.standard(chosen.model_size, manifest.vocab_size)
+        sizes = dataclasses.replace(sizes, max_position_embeddings=max(512, manifest.max_seq_length))
+        files.write_atomically(folder / "bert_config.json", sizes.to_json_string())
         model = f"--bert_config_file={folder / 'bert_config.json'}"
     argv = [
         model,
         f"--input_files_dir={folder / 'records'}",
         "--dynamic_masking",
-        *chosen.flags(flags.num_ranks, manifest),
+        *chosen.flags(config.num_ranks, manifest),
         f"--output_dir={folder / 'run'}",
-        *flags.arguments,
+        *config.pretrain_flags,
     ]
-    _call("pretrain", *argv, ranks=flags.num_ranks)
-    final = load_command("pretrain")[1]
-    final.parse(argv)
-    return final.num_train_steps
+    _call("pretrain", *argv, ranks=config.num_ranks)
+    return PretrainConfig.parse_flags(argv)["num_train_steps"]
 
 
 def _call(*words: str, ranks: int = 1) -> None:

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from bert_recipe.distributed import watchdog
 from bert_recipe.errors import UserError
 
 DEFAULT_STALL_SECONDS = 900
@@ -132,7 +131,6 @@ class Link:
             ) from error
         finally:
             timer.cancel()
-            watchdog.beat()
 
 
 def _layout(tensors: Sequence[tf.Tensor | tf.TensorSpec]) -> Layout:

@@ -1,45 +1,53 @@
-"""Ends this process when it stops making progress. The launcher, or a failed collective, ends the rest."""
+"""Ends this process when its work stands still. The launcher, or a failed collective, ends the rest."""
 
+import contextlib
 import faulthandler
 import os
 import sys
 import threading
+from collections.abc import Iterator
 
 _STANDARD_ERROR = 2  # By number, because a progress bar replaces `sys.stderr`.
-_progress = threading.Event()
-_dismissals: list[threading.Event] = []
+_heard = threading.Event()
 
 
 def beat() -> None:
-    """Reports progress. Cheap, and harmless when no watchdog runs."""
-    _progress.set()
+    """Reports progress from within one long call, such as a download. Other progress is seen unaided."""
+    _heard.set()
 
 
-def start(limit_seconds: float, rank: int) -> None:
-    stop()
-    _dismissals.append(threading.Event())
-    threading.Thread(
-        target=_watch, args=(limit_seconds, rank, _dismissals[-1]), name="watchdog", daemon=True
-    ).start()
+@contextlib.contextmanager
+def watching(limit_seconds: float, rank: int) -> Iterator[None]:
+    """Within the block, the calling thread may not stay at one place in one call for `limit_seconds`."""
+    dismissed = threading.Event()
+    arguments = threading.get_ident(), limit_seconds, rank, dismissed
+    watcher = threading.Thread(target=_watch, args=arguments, name="watchdog", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        dismissed.set()
+        watcher.join()
+        faulthandler.cancel_dump_traceback_later()
 
 
-def stop() -> None:
-    """For a process that goes on to other work after training."""
-    while _dismissals:
-        _dismissals.pop().set()
-    faulthandler.cancel_dump_traceback_later()
+def end_process_after(seconds: float) -> None:
+    """This timer needs no interpreter lock, so it also ends a process that is stuck holding it."""
+    faulthandler.dump_traceback_later(seconds, exit=True, file=_STANDARD_ERROR)
 
 
-def _watch(limit_seconds: float, rank: int, dismissed: threading.Event) -> None:
+def _watch(thread: int, limit_seconds: float, rank: int, dismissed: threading.Event) -> None:
     # Counting naps, not the clock, spares a job that a scheduler suspended and then continued.
-    idle_seconds = 0
+    idle_seconds, last_place = 0, None
     while idle_seconds < limit_seconds:
-        # This timer needs no interpreter lock, so it also ends a process that is stuck holding it.
-        faulthandler.dump_traceback_later(2 * limit_seconds + 60, exit=True, file=_STANDARD_ERROR)
+        end_process_after(2 * limit_seconds + 60)
         if dismissed.wait(1):
             return
-        idle_seconds = 0 if _progress.is_set() else idle_seconds + 1
-        _progress.clear()
+        frame = sys._current_frames()[thread]  # Each call has a frame of its own.
+        place = frame, frame.f_lasti
+        idle_seconds = idle_seconds + 1 if place == last_place and not _heard.is_set() else 0
+        last_place = place
+        _heard.clear()
     faulthandler.dump_traceback(_STANDARD_ERROR)
     print(
         f"error: rank {rank} made no progress for {limit_seconds:g} s; its threads stand above. "

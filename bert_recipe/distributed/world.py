@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from bert_recipe.distributed import launcher, watchdog
+from bert_recipe.distributed import launcher
 from bert_recipe.errors import SharedError, UserError
 
 __all__ = ["World"]
@@ -70,7 +70,6 @@ class World:
         except UserError as error:
             message = str(error)
         result, message = self.gather_json([result, message])[0]
-        watchdog.beat()
         raise_first([message])
         return result
 
@@ -82,7 +81,6 @@ class World:
             yield
         except UserError as error:
             message = str(error)
-        watchdog.beat()
         raise_first(self.gather_json(message))
 
     def _allreduce(self, tensor: Tensor, operation: str, name: str) -> Tensor:
@@ -107,6 +105,18 @@ def lost_contact(message: str) -> str | None:
     return found[0].strip() if found and "Horovod" in message else None
 
 
+def horovod_environment(stall_timeout_secs: float) -> dict[str, str]:
+    """Our defaults for the variables that Horovod reads as it starts."""
+    return {
+        # Fusion depends on timing, which changes the order of a sum from run to run.
+        "HOROVOD_FUSION_THRESHOLD": "0",
+        "HOROVOD_STALL_CHECK_TIME_SECONDS": str(max(1, round(stall_timeout_secs / 4))),
+        "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": str(max(1, round(stall_timeout_secs))),
+        # This also bounds how much later than the others a rank may start.
+        "HOROVOD_GLOO_TIMEOUT_SECONDS": str(max(1, round(min(stall_timeout_secs, 300)))),
+    }
+
+
 def join(stall_timeout_secs: float, *, horovod: bool | None = None, **init_options: Any) -> World:
     """Initialises Horovod if a launcher started this process, or if `horovod` is true."""
     placement = launcher.placement()
@@ -115,15 +125,8 @@ def join(stall_timeout_secs: float, *, horovod: bool | None = None, **init_optio
     if not (horovod or (placement and horovod is None)):
         return World()
 
-    for name, value in {
-        # Fusion depends on timing, which changes the order of a sum from run to run.
-        "HOROVOD_FUSION_THRESHOLD": 0,
-        "HOROVOD_STALL_CHECK_TIME_SECONDS": max(1, round(stall_timeout_secs / 4)),
-        "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": max(1, round(stall_timeout_secs)),
-        # Also bounds how much later than the others a rank may start.
-        "HOROVOD_GLOO_TIMEOUT_SECONDS": max(1, round(min(stall_timeout_secs, 300))),
-    }.items():
-        os.environ.setdefault(name, str(value))
+    for name, value in horovod_environment(stall_timeout_secs).items():
+        os.environ.setdefault(name, value)
     hvd = import_horovod()
     hvd.init(**init_options)
     if placement and hvd.size() != placement.size:

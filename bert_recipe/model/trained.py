@@ -48,7 +48,6 @@ class TrainedModel(tf.Module):
         has_pooler = any("/pooler/" in name for name in stored)
         pooled = has_pooler or bool(self.head and not self.head.reads_each_token)
         self.encoder = config.build_encoder(options, pooled)
-        self.bert = self.encoder
         self.task_head = self.masked_language = self.next_sentence = None
         if self.head:
             self.task_head = LinearHead(config, options, TASK_SCOPES[self.head.kind], self.head.classes)

@@ -10,14 +10,16 @@ from bert_recipe.data.batch import Batch
 from bert_recipe.data.dataset import Example, ListDataset
 from bert_recipe.data.labelled.framing import truncate
 from bert_recipe.data.labelled.labels import LabelColumn, covers
-from bert_recipe.data.labelled.texts import Layout, Texts
-from bert_recipe.distributed import watchdog
+from bert_recipe.data.labelled.texts import Texts
 from bert_recipe.errors import UserError
 from bert_recipe.model import ops
 from bert_recipe.model.head_info import HeadInfo
 from bert_recipe.plurals import counted
 from bert_recipe.tasks import metrics
-from bert_recipe.tasks.fine_tuning import FineTuning, Inputs, Start
+from bert_recipe.tasks.configs import ClassifyConfig
+from bert_recipe.tasks.fine_tuning import FineTuning, Paths
+from bert_recipe.tasks.inputs import table_layout
+from bert_recipe.tasks.origin import Start
 from bert_recipe.training.task import Outputs, Predict
 
 logger = logging.getLogger(__name__)
@@ -26,10 +28,12 @@ logger = logging.getLogger(__name__)
 class Classification(FineTuning):
     name = "classification"
 
-    def __init__(self, start: Start, inputs: Inputs, layout: Layout, encoding: str = "utf-8") -> None:
-        super().__init__(start, inputs, segments=len(layout.text_columns))
+    def __init__(self, start: Start, settings: ClassifyConfig, paths: Paths) -> None:
+        only_scores = bool(start.head and start.head.kind == "regression" and not settings.do_train)
+        layout = table_layout(settings, has_regression_head=only_scores)
+        super().__init__(start, settings, paths, segments=len(layout.text_columns))
         self._layout = layout
-        self._texts = {split: layout.read(path, split, encoding) for split, path in inputs.paths.items()}
+        self._texts = {split: layout.read(path, split, settings.encoding) for split, path in paths.items()}
         if layout.is_regression:
             self.head = HeadInfo("regression")
         else:
@@ -67,7 +71,7 @@ class Classification(FineTuning):
     def finish(self, predict: Predict) -> Mapping[str, str]:
         if "predict" not in self._data:
             return {}
-        scores = predict(self._data["predict"], batch_size=self.inputs.predict_batch_size).per_example[
+        scores = predict(self._data["predict"], batch_size=self.settings.predict_batch_size).per_example[
             "scores"
         ]
         if self._layout.is_regression:
@@ -114,7 +118,6 @@ class Classification(FineTuning):
             segments = [self.framer.tokenizer.ids(text) for text in parts]
             cut += sum(map(len, segments)) > room
             examples.append(Example(*self.framer.frame(*truncate(segments, room)), target))
-            watchdog.beat()
         note = f", {cut:,} of them cut to --max_seq_length={self.framer.max_length}" if cut else ""
         logger.info("Read %s from %s%s.", counted(len(examples), "example"), texts.path, note)
         return ListDataset(examples)

@@ -1,7 +1,6 @@
-"""Each token's hidden states, in the original's JSON Lines. Memory does not grow with the input."""
+"""Each token's hidden states, in the JSON Lines of Google's code. Memory does not grow with the input."""
 
 import contextlib
-import dataclasses
 import itertools
 import json
 import logging
@@ -20,6 +19,7 @@ from bert_recipe.data.vocabulary import CLS, SEP
 from bert_recipe.errors import UserError
 from bert_recipe.model.trained import TrainedModel
 from bert_recipe.plurals import counted
+from bert_recipe.tasks.configs import FeaturesConfig
 
 logger = logging.getLogger(__name__)
 
@@ -28,17 +28,6 @@ _DEFAULT_LAYERS = (-1, -2, -3, -4)
 _DEFAULT_LENGTH = 128
 _DECIMALS = 6
 _STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/")  # The shell may have pointed them at a file.
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class FeaturesConfig:
-    input_file: str
-    output_file: str
-    encoding: str = "utf-8"
-    # Unset, these two are the original's defaults, as far as the model reaches.
-    layers: Sequence[int] | None = None
-    max_seq_length: int | None = None
-    batch_size: int = 32
 
 
 class _Line(NamedTuple):
@@ -54,14 +43,14 @@ def extract_features(model: TrainedModel, config: FeaturesConfig) -> None:
 
     @tf.function(input_signature=[tf.TensorSpec([3, None, None], tf.int32)], autograph=False)
     def states_of(inputs: tf.Tensor) -> tf.Tensor:
-        states = model.bert(*tf.unstack(inputs)).all_encoder_layers
+        states = model.encoder(*tf.unstack(inputs)).all_encoder_layers
         return tf.stack([states[layer] for layer in layers], axis=2)  # [batch, length, layers, H]
 
     lines = (_tokenize(tokenizer, number, text, max_length) for number, text in _read(config))
     count = cut = 0
     with _writing(config) as output:
         while batch := list(itertools.islice(lines, config.batch_size)):
-            if model.config.type_vocab_size == 1 and any(line.segment_ids[-1] for line in batch):
+            if model.config.segment_count == 1 and any(line.segment_ids[-1] for line in batch):
                 raise UserError(f"{config.input_file} has pairs, but the model's type_vocab_size is 1.")
             for line, states in zip(batch, states_of(_pad(tokenizer, batch)).numpy(), strict=True):
                 output.write(_to_json(line, layers, states) + "\n")
@@ -75,7 +64,7 @@ def extract_features(model: TrainedModel, config: FeaturesConfig) -> None:
 
 
 def _fit_to_model(model: TrainedModel, config: FeaturesConfig) -> tuple[Sequence[int], int]:
-    depth, limit = model.config.num_hidden_layers, model.config.max_position_embeddings
+    depth, limit = model.config.num_hidden_layers, model.config.max_length
     layers = config.layers or _DEFAULT_LAYERS[:depth]
     for layer in layers:
         if not -depth <= layer < depth:
@@ -117,7 +106,7 @@ def _to_json(line: _Line, layers: Sequence[int], states: np.ndarray) -> str:
         {"token": token, "layers": [{"index": i, "values": v} for i, v in zip(layers, values, strict=True)]}
         for token, values in zip(line.tokens, rounded, strict=True)
     ]
-    return json.dumps({"linex_index": line.number, "features": features})  # So spelt in the original.
+    return json.dumps({"linex_index": line.number, "features": features})  # Google's spelling.
 
 
 @contextlib.contextmanager

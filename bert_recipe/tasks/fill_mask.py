@@ -21,10 +21,10 @@ def fill_mask(model: TrainedModel, text: str, top_k: int = 5) -> list[list[Candi
     tokenizer.vocabulary.require(MASK)
     first, *rest = map(tokenizer.tokenize, text.split(MASK))
     tokens = [CLS, *first, *(token for stretch in rest for token in (MASK, *stretch)), SEP]
-    if len(tokens) > (limit := model.config.max_position_embeddings):
+    if len(tokens) > (limit := model.config.max_length):
         raise UserError(f"The text has {len(tokens)} tokens, and the model takes {limit}. Shorten it.")
 
-    states = model.bert(tf.constant([tokenizer.convert_tokens_to_ids(tokens)])).sequence_output[0]
+    states = model.encoder(tf.constant([tokenizer.convert_tokens_to_ids(tokens)])).sequence_output[0]
     at_gaps = tf.boolean_mask(states, [token == MASK for token in tokens])
     pieces = tokenizer.vocabulary.pieces  # Fewer than the logits, if the model's vocabulary is padded.
     probabilities = tf.nn.softmax(model.masked_language_logits(at_gaps)).numpy()[:, : len(pieces)]

@@ -11,14 +11,15 @@ from bert_recipe.data.batch import Batch
 from bert_recipe.data.dataset import ListDataset
 from bert_recipe.data.labelled.questions import Question, answer_spans, read_questions
 from bert_recipe.data.labelled.windows import Windower, Windows
-from bert_recipe.distributed import watchdog
 from bert_recipe.errors import UserError
 from bert_recipe.model import ops
 from bert_recipe.model.head_info import HeadInfo
 from bert_recipe.plurals import counted
 from bert_recipe.tasks.answer_scores import best_threshold, score_answers
 from bert_recipe.tasks.answer_spans import Decoder, Ranking
-from bert_recipe.tasks.fine_tuning import FineTuning, Inputs, Start
+from bert_recipe.tasks.configs import SquadConfig
+from bert_recipe.tasks.fine_tuning import FineTuning, Paths
+from bert_recipe.tasks.origin import Start
 from bert_recipe.training.task import Outputs, Predict
 
 logger = logging.getLogger(__name__)
@@ -39,38 +40,41 @@ def span_losses(logits: tf.Tensor, batch: Batch) -> tf.Tensor:
 
 
 class QuestionAnswering(FineTuning):
-    """The questions to predict are also the held-out ones, as in the original."""
+    """The questions to predict are also the held-out ones, as in Google's code."""
 
     name = "question_answering"
     head = HeadInfo("question_answering")
-    evaluates_last = False  # If `finish` follows an evaluation of the final weights, it reuses those answers.
 
-    def __init__(
-        self, start: Start, inputs: Inputs, decoder: Decoder, *, doc_stride: int, max_query_length: int
-    ) -> None:
-        super().__init__(start, inputs, segments=2)
-        self._decoder = decoder
-        self._windower = Windower(self.framer, doc_stride, max_query_length)
+    def __init__(self, start: Start, settings: SquadConfig, paths: Paths, must_evaluate: bool) -> None:
+        """Unless it `must_evaluate`, it passes over the evaluation of questions that have no answers."""
+        paths = {"predict" if split == "eval" else split: path for split, path in paths.items()}
+        super().__init__(start, settings, paths, segments=2)
+        answers = settings.answers
+        self._decoder = Decoder(
+            answers.n_best_size,
+            answers.max_answer_length,
+            answers.version_2_with_negative,
+            answers.null_score_diff_threshold,
+        )
+        self._windower = Windower(self.framer, answers.doc_stride, answers.max_query_length)
         self._rankings: dict[str, Ranking] = {}
 
         self._questions: list[Question] = []
-        if path := inputs.paths.get("predict"):
+        if path := paths.get("predict"):
             self._questions = read_questions(path)
             self._windows, self._predict_data = self._cut(
                 path, self._questions, [None] * len(self._questions)
             )
         self.train_data = None
-        if path := inputs.paths.get("train"):
+        if path := paths.get("train"):
             questions = read_questions(path)
             self._require_answers(path, questions)
             _, self.train_data = self._cut(path, questions, answer_spans(path, questions))
-
-    @property
-    def has_references(self) -> bool:
-        return any(question.answers for question in self._questions)
-
-    def require_references(self) -> None:
-        self._require_answers(self.inputs.paths["predict"], self._questions)
+        can_score = must_evaluate or any(question.answers for question in self._questions)
+        # If `finish` follows an evaluation of the final weights, it reuses those answers.
+        self.evaluates_last = bool(settings.do_eval and can_score)
+        if self.evaluates_last or settings.logs.eval_every_steps:
+            self._require_answers(paths["predict"], self._questions)
 
     def losses(self, batch: Batch, dropout_key: tf.Tensor | None) -> dict[str, tf.Tensor]:
         return {
@@ -123,7 +127,6 @@ class QuestionAnswering(FineTuning):
             windows.append(self._windower.cut(question, span))
             if span and not any(example.label[0] for example in windows[-1].examples):
                 unreachable.append(question.id)
-            watchdog.beat()
         if unreachable:
             logger.warning(
                 "%s, question %s: no window holds the whole answer, so it is learnt as having none "
@@ -138,11 +141,10 @@ class QuestionAnswering(FineTuning):
 
     def _rank(self, predict: Predict) -> None:
         logits = iter(
-            predict(self._predict_data, batch_size=self.inputs.predict_batch_size).by_example("logits")
+            predict(self._predict_data, batch_size=self.settings.predict_batch_size).by_example("logits")
         )
         for question, windows in zip(self._questions, self._windows, strict=True):
             self._rankings[question.id] = self._decoder.rank(windows, [next(logits) for _ in windows.ranges])
-            watchdog.beat()
 
     def _answers(self) -> dict[str, str]:
         return {key: self._decoder.answer(ranking) for key, ranking in self._rankings.items()}

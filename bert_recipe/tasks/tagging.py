@@ -10,13 +10,14 @@ from bert_recipe.data.batch import Batch
 from bert_recipe.data.dataset import Example, ListDataset
 from bert_recipe.data.labelled.conll import Sentence, read_sentences, sentence_examples, split_tag, tag_set
 from bert_recipe.data.labelled.splits import Split
-from bert_recipe.distributed import watchdog
 from bert_recipe.errors import UserError
 from bert_recipe.model import ops
 from bert_recipe.model.head_info import HeadInfo
 from bert_recipe.plurals import counted
 from bert_recipe.tasks import metrics
-from bert_recipe.tasks.fine_tuning import FineTuning, Inputs, Start
+from bert_recipe.tasks.configs import NerConfig
+from bert_recipe.tasks.fine_tuning import FineTuning, Paths
+from bert_recipe.tasks.origin import Start
 from bert_recipe.training.task import Outputs, Predict
 
 logger = logging.getLogger(__name__)
@@ -25,23 +26,16 @@ logger = logging.getLogger(__name__)
 class Tagging(FineTuning):
     name = "tagging"
 
-    def __init__(
-        self,
-        start: Start,
-        inputs: Inputs,
-        encoding: str = "utf-8",
-        word_column: int | None = None,
-        tag_column: int | None = None,
-    ) -> None:
-        super().__init__(start, inputs, segments=1)
+    def __init__(self, start: Start, settings: NerConfig, paths: Paths) -> None:
+        super().__init__(start, settings, paths, segments=1)
         self._sentences = {
-            split: read_sentences(path, encoding, word_column, tag_column)
-            for split, path in inputs.paths.items()
+            split: read_sentences(path, settings.encoding, settings.word_column, settings.tag_column)
+            for split, path in paths.items()
         }
         for split, sentences in self._sentences.items():
             if split != "predict" and sentences[0].tags is None:
                 raise UserError(
-                    f"{inputs.paths[split]} has one column, so no tags. Put a tab and a tag after each word."
+                    f"{paths[split]} has one column, so no tags. Put a tab and a tag after each word."
                 )
         self.head = HeadInfo("token_classification", self._choose_tags())
         logger.info("The tags are %s.", ", ".join(self.head.labels))
@@ -62,7 +56,7 @@ class Tagging(FineTuning):
         if "predict" not in self._data:
             return {}
         sentences = self._sentences["predict"]
-        predicted = self._tag("predict", predict, self.inputs.predict_batch_size)
+        predicted = self._tag("predict", predict, self.settings.predict_batch_size)
         blocks = (
             self.as_tsv(list(zip(sentence.words, *filter(None, [sentence.tags]), tags, strict=True)))
             for sentence, tags in zip(sentences, predicted, strict=True)
@@ -70,7 +64,7 @@ class Tagging(FineTuning):
         contents = {"test_predictions.tsv": "\n".join(blocks)}
         if sentences[0].tags:
             lines = [f"{name} = {value:.8g}" for name, value in _score("test", sentences, predicted).items()]
-            logger.info("%s: %s", self.inputs.paths["predict"], ", ".join(lines))
+            logger.info("%s: %s", self.paths["predict"], ", ".join(lines))
             contents["test_results.txt"] = "".join(f"{line}\n" for line in sorted(lines))
         return contents
 
@@ -85,11 +79,11 @@ class Tagging(FineTuning):
             return known
         wanted = tag_set(self._sentences["train"])
         if len(wanted) < 2:
-            raise UserError(f"{self.inputs.paths['train']} has only the tag {wanted[0]}. Check --tag_column.")
+            raise UserError(f"{self.paths['train']} has only the tag {wanted[0]}. Check --tag_column.")
         return known if set(known) >= set(wanted) else wanted
 
     def _encode(self, split: Split) -> ListDataset:
-        sentences, path = self._sentences[split], self.inputs.paths[split]
+        sentences, path = self._sentences[split], self.paths[split]
         if unknown := _types(tag_set(sentences)) - _types(self.head.labels):
             logger.warning("%s has types that the model cannot predict: %s.", path, sorted(unknown))
         # Held-out tags are compared as entities, so they need no ids and may follow another scheme.
@@ -97,7 +91,6 @@ class Tagging(FineTuning):
         examples: list[Example] = []
         for sentence in sentences:
             examples.extend(sentence_examples(sentence, self.framer, tag_ids))
-            watchdog.beat()
         logger.info(
             "Read %s from %s, as %s.",
             counted(len(sentences), "sentence"),

@@ -1,71 +1,299 @@
-"""What a run is told, whatever its task. `bert-recipe pretrain --help` explains each field."""
+"""The settings of any training run, whatever its task."""
 
-import dataclasses
-from collections.abc import Mapping
-from typing import Any, Literal
+import math
+from typing import Any, Literal, Self
 
 from bert_recipe import files
+from bert_recipe.data.batch import MAX_SHAPES
 from bert_recipe.errors import UserError
+from bert_recipe.settings import Settings, model_config, path, setting
 
-Precision = Literal["float32", "fp16", "manual_fp16", "bf16"]
+
+def _scale(value: str | float) -> float:
+    base, is_power, exponent = str(value).partition("**")
+    try:
+        scale = math.pow(float(base), float(exponent)) if is_power else float(base)
+    except (ValueError, OverflowError):
+        scale = math.nan
+    if not 0 < scale < math.inf:
+        raise ValueError("expected a positive number such as 65536, 6.5e4 or 2**16")
+    return scale
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TrainingConfig:
-    output_dir: str
-    init_checkpoint: str | None
-    do_train: bool
-    do_eval: bool
-    dry_run: bool
-    seed: int
+def _rule_name(name: str) -> str:
+    if ":" not in name and name.lower() not in ("lamb", "adam"):
+        raise ValueError("the choices are lamb, adam, or MODULE:CLASS for a rule of your own")
+    return name if ":" in name else name.lower()
 
-    train_batch_size: int
-    eval_batch_size: int
-    num_accumulation_steps: int | None
-    global_batch_size: int | None
 
-    learning_rate: float
-    scale_learning_rate: bool
-    # A run's length is given in updates, or else in epochs with a share of warm-up.
-    num_train_steps: int | None = None
-    num_warmup_steps: int | None = None
-    num_train_epochs: float = 1.0
-    warmup_proportion: float = 0.0
-    optimizer_type: str
-    optimizer_options: Mapping[str, Any]  # Further arguments of `create_optimizer`.
+class BatchSettings(Settings):
+    """Batch."""
 
-    precision: Precision
-    calibrate_loss_scale: bool
-    max_skips_at_floor: int
+    train_batch_size: int = setting("Examples per rank and micro-batch.", default=32, minimum=1)
+    num_accumulation_steps: int | None = setting(
+        "Micro-batches per rank and update. Default: 1.", default=None, minimum=1
+    )
+    global_batch_size: int | None = setting(
+        "Examples per update over all ranks. Sets the accumulation.", default=None, minimum=1
+    )
+    eval_batch_size: int = setting("Examples per rank and evaluation batch.", default=8, minimum=1)
 
-    horovod: bool | None
-    use_xla: bool
-    pack_sequences: bool
-    max_batch_shapes: int
-    recompute_activations: bool
 
-    save_checkpoints_steps: int
-    save_checkpoints_secs: float | None
-    keep_checkpoint_max: int
-    allow_changed_run: bool
-    max_run_seconds: float | None
-    stall_timeout_secs: float
+class ScheduleSettings(Settings):
+    """Schedule."""
 
-    eval_every_steps: int | None
-    display_loss_steps: int
-    report_loss: bool
-    verbose_logging: bool
-    dllog_path: str | None
-    profile_steps: tuple[int, int] | None
+    learning_rate: float = setting("The peak rate.", default=5e-5, minimum=0, on_change="warn")
+    scale_learning_rate: bool | None = setting(
+        "Multiply the rate by the number of ranks. Default: on, unless --global_batch_size is given.",
+        default=None,
+    )
+    num_train_steps: int | None = setting(
+        "Updates in all. Default: 100,000 in pre-training.", default=None, minimum=1, on_change="warn"
+    )
+    num_train_epochs: float | None = setting(
+        "Passes over the data, unless --num_train_steps is given. Default: 3 in fine-tuning, 10 for ner.",
+        default=None,
+        minimum=0,
+    )
+    num_warmup_steps: int | None = setting(
+        "Updates over which the rate rises. Default: 10,000 in pre-training.",
+        default=None,
+        minimum=0,
+        on_change="refuse",
+    )
+    warmup_proportion: float | None = setting(
+        "The warm-up as a share of the updates, unless --num_warmup_steps is given. "
+        "Default: 0.1 in fine-tuning.",
+        default=None,
+        minimum=0,
+        maximum=1,
+    )
+
+
+def _deciding(help: str, default: Any, **details: Any) -> Any:
+    return setting(help, default=default, on_change="refuse", **details)
+
+
+class OptimizerSettings(Settings):
+    """Optimizer.
+
+    `create_optimizer` takes each of these under the same name.
+    """
+
+    optimizer_type: str = _deciding(
+        "The update rule: lamb, adam, or MODULE:CLASS for one of your own.", "lamb", parse=_rule_name
+    )
+    beta_1: float = _deciding("Decay of the first moment.", 0.9)
+    beta_2: float = _deciding("Decay of the second moment.", 0.999)
+    epsilon: float = _deciding("Added to the root of the second moment.", 1e-6)
+    weight_decay_rate: float = _deciding("Decoupled weight decay.", 0.01, minimum=0)
+    exclude_from_weight_decay: tuple[str, ...] | None = _deciding(
+        "Patterns of names without decay. Default: the model's biases and norms.", None
+    )
+    exclude_from_layer_adaptation: tuple[str, ...] | None = _deciding(
+        "Patterns of names without LAMB's trust ratio. MLPerf uses LayerNorm,bias.", None
+    )
+    bias_correction: bool | None = _deciding(
+        "Correct the moments' bias. Default: on for LAMB, off for Adam.", None
+    )
+    lower_bound: float | None = _deciding("The least weight norm in LAMB's trust ratio.", None, minimum=0)
+    upper_bound: float | None = _deciding("The greatest weight norm in LAMB's trust ratio.", None, minimum=0)
+    clip_norm: float = _deciding("The limit on the global gradient norm. 0 turns it off.", 1.0, minimum=0)
+    clip_gradient: float | None = _deciding("A limit on each element of the gradient.", None, minimum=0)
+    rescale_grad: float = _deciding("A factor on the gradient, before any clipping.", 1.0)
+    decay_power: float | None = _deciding(
+        "The power of the rate's decay. Default: 0.5 for LAMB, 1 for Adam.", None, minimum=0
+    )
+    aggregate_num: int | None = setting(
+        "The most tensors in one fused update. Default: all on a GPU, 1 on a CPU.", default=None, minimum=1
+    )
+
+
+class PrecisionSettings(Settings):
+    """Precision."""
+
+    use_fp16: bool = setting(
+        "Compute in float16 from float32 weights, with a dynamic loss scale.",
+        default=False,
+        alias="amp",
+        on_change="warn",
+    )
+    manual_fp16: bool = setting(
+        "Keep float16 weights, with float32 masters and a dynamic loss scale.",
+        default=False,
+        on_change="warn",
+    )
+    use_bf16: bool = setting("Compute in bfloat16 from float32 weights.", default=False, on_change="warn")
+    use_tf32: bool = setting(
+        "Let a GPU round the operands of float32 products to TF32. Off gives strict float32.", default=True
+    )
+    init_loss_scale: float = setting(
+        "Where the loss scale starts: 65536, 6.5e4 or 2**16.", default=2**32, parse=_scale
+    )
+    calibrate_loss_scale: bool = setting("Lower the initial scale by trials that use no data.", default=True)
+    loss_scale_period: int = setting("Updates in a row after which the scale grows.", default=1000, minimum=1)
+    loss_scale_factor: float = setting("What the scale is multiplied or divided by.", default=2.0, minimum=1)
+    loss_scale_floor: float = setting("The least the scale shrinks to.", default=1, parse=_scale)
+    max_skips_at_floor: int = setting(
+        "Skips in a row that end the run, once the scale cannot shrink.", default=20, minimum=1
+    )
 
     def __post_init__(self) -> None:
-        for name, path in (("output_dir", self.output_dir), ("dllog_path", self.dllog_path)):
-            if path and files.is_remote(path):
-                raise UserError(
-                    f"--{name}={path} must be a local or mounted path: safe checkpoints need locks and "
-                    "atomic renames. Inputs may be remote."
-                )
+        super().__post_init__()
+        chosen = [name for name in ("use_fp16", "manual_fp16", "use_bf16") if getattr(self, name)]
+        if len(chosen) > 1:
+            raise UserError(f"--{chosen[0]} and --{chosen[1]} exclude each other. Choose one.")
+
+    @property
+    def mode(self) -> str:
+        modes = {"fp16": self.use_fp16, "manual_fp16": self.manual_fp16, "bf16": self.use_bf16}
+        return next(filter(modes.get, modes), "float32")
 
     @property
     def scales_loss(self) -> bool:
-        return self.precision in ("fp16", "manual_fp16")
+        return self.use_fp16 or self.manual_fp16
+
+
+class RankSettings(Settings):
+    """Ranks."""
+
+    horovod: bool | None = setting("Use Horovod. Default: on under horovodrun, mpirun or srun.", default=None)
+    use_gpu: bool | None = setting("Train on a GPU. Default: on if the machine has one.", default=None)
+    allreduce_post_accumulation: bool = setting(
+        "Sum gradients once per update, not after each micro-batch.", default=True
+    )
+    allreduce_dtype: Literal["float16", "float32", "float64"] | None = setting(
+        "The gradients' type on the wire. Default: float16 in either fp16 mode, else float32.", default=None
+    )
+    stall_timeout_secs: float = setting(
+        "End the job when a rank makes no progress for this long.", default=900, minimum=1
+    )
+
+
+class SpeedSettings(Settings):
+    """Speed and memory."""
+
+    use_xla: bool = setting("Compile the step with XLA.", default=True)
+    pack_sequences: bool = setting("Lay examples end to end, so that padding costs nothing.", default=True)
+    max_batch_shapes: int = setting(
+        "The most shapes of packed micro-batch. Each costs a compilation.", default=MAX_SHAPES, minimum=1
+    )
+    recompute_activations: bool = setting(
+        "Save memory by running each layer again in the backward pass.", default=False
+    )
+
+
+class CheckpointSettings(Settings):
+    """Checkpoints and stopping."""
+
+    save_checkpoints_steps: int = setting("Updates between checkpoints. 0 for none.", default=1000, minimum=0)
+    save_checkpoints_secs: float | None = setting("Also save after this much time.", default=None, minimum=0)
+    keep_checkpoint_max: int = setting("How many checkpoints to keep. 0 keeps all.", default=5, minimum=0)
+    allow_changed_run: bool = setting(
+        "Resume although the data, the model or a setting that decides the result has changed.", default=False
+    )
+    max_run_seconds: float | None = setting("Save and stop after this long.", default=None, minimum=0)
+
+
+class LogSettings(Settings):
+    """Logs."""
+
+    eval_every_steps: int | None = setting(
+        "Also evaluate after every so many updates, and --init_checkpoint before the first.",
+        default=None,
+        minimum=1,
+    )
+    display_loss_steps: int = setting("Updates between log entries.", default=1, minimum=1)
+    report_loss: bool = setting("Show progress. The log is written either way.", default=True)
+    verbose_logging: bool = setting("Show TensorFlow's messages, and those of every rank.", default=False)
+    dllog_path: str | None = setting(
+        "The DLLogger file. Default: bert_dllog.json in --output_dir.", default=None, parse=path
+    )
+    profile_steps: tuple[int, ...] | None = setting(
+        "Write a TensorBoard profile of these updates, such as 10,15.", default=None
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (span := self.profile_steps) and not (len(span) <= 2 and 1 <= span[0] <= span[-1]):
+            raise UserError("--profile_steps takes a step, or the first and the last, such as 10,15.")
+
+
+class TrainConfig(Settings):
+    """What `train` is told, whatever the task. The built-in tasks add their own settings to these."""
+
+    IGNORED_SWITCHES = "use_trt export_triton use_tpu use_one_hot_embeddings triton_model_overwrite"
+    IGNORED_FLAGS = """iterations_per_loop num_eval_iterations master num_tpu_cores tpu_name tpu_zone
+        gcp_project triton_model_name triton_model_version triton_server_url triton_max_batch_size
+        triton_dyn_batching_delay triton_engine_count"""
+
+    output_dir: str | None = setting(
+        "Where checkpoints and logs go. A checkpoint in it is resumed.", default=None, parse=path
+    )
+    init_checkpoint: str | None = setting(
+        "Weights to start from: a checkpoint, a run's folder, a Hugging Face folder or a name on the Hub.",
+        default=None,
+        parse=path,
+    )
+    do_train: bool | None = setting("Train. Default: on, unless something else is asked for.", default=None)
+    do_eval: bool | None = setting("Evaluate at the end. Default: on if there is data for it.", default=None)
+    dry_run: bool = setting("Check the flags, data and checkpoint, print the plan, and stop.", default=False)
+    seed: int = _deciding("Decides the initial weights, the data's order and the dropout.", 12345, minimum=0)
+
+    batch: BatchSettings = BatchSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    precision: PrecisionSettings = PrecisionSettings()
+    ranks: RankSettings = RankSettings()
+    speed: SpeedSettings = SpeedSettings()
+    checkpoints: CheckpointSettings = CheckpointSettings()
+    logs: LogSettings = LogSettings()
+
+    @property
+    def folder(self) -> str:
+        if not self.output_dir:
+            raise UserError("Missing --output_dir. See --help.")
+        return self.output_dir
+
+    def default_length(self) -> dict[str, float]:
+        """For a schedule that gives its length neither in updates nor in epochs."""
+        return {"num_train_epochs": 3}
+
+    def default_warmup(self) -> dict[str, float]:
+        return {"warmup_proportion": 0.1}
+
+    def with_work_settled(self, *, can_evaluate: bool, predicts: bool = False) -> Self:
+        """A copy in which `do_train` and `do_eval` are true or false, as the data at hand allows."""
+        for name, place in (("output_dir", self.folder), ("dllog_path", self.logs.dllog_path)):
+            if place and files.is_remote(place):
+                raise UserError(
+                    f"--{name}={place} must be a local or mounted path: safe checkpoints need locks and "
+                    "atomic renames. Inputs may be remote."
+                )
+        do_train = not (self.do_eval or predicts) if self.do_train is None else self.do_train
+        do_eval = can_evaluate if self.do_eval is None else self.do_eval
+        if not (do_train or do_eval or predicts):
+            raise UserError(
+                "With training and evaluation both off, there is nothing to do. Pass --do_train or --do_eval."
+            )
+        if not can_evaluate and (self.do_eval or self.logs.eval_every_steps):
+            flag = "do_eval" if self.do_eval else "eval_every_steps"
+            raise UserError(f"--{flag} needs held-out data. See --help.")
+        return self.replace(do_train=do_train, do_eval=do_eval)
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.do_eval or self.logs.eval_every_steps)
+
+
+class EncoderTrainConfig(TrainConfig):
+    """A run of one of the built-in encoders."""
+
+    bert_config_file: str | None = setting(
+        "The model's config: a file, or a packaged one such as base. Default: that of --init_checkpoint.",
+        default=None,
+        parse=model_config,
+    )
+    vocab_file: str | None = setting(
+        "The vocabulary. Default: the one that comes with the data or the model.", default=None, parse=path
+    )

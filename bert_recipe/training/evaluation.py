@@ -5,12 +5,12 @@ import time
 import numpy as np
 import tensorflow as tf
 
+from bert_recipe.data.batch import Packer
 from bert_recipe.data.dataset import Dataset, Example
-from bert_recipe.data.packing import Packer
 from bert_recipe.distributed.world import World
 from bert_recipe.errors import UserError
-from bert_recipe.training.config import TrainingConfig
-from bert_recipe.training.consensus import Consensus
+from bert_recipe.training.config import TrainConfig
+from bert_recipe.training.runtime import Runtime
 from bert_recipe.training.task import Predictions, Task
 
 _BATCHES_PER_ROUND = 8  # Between rounds, the ranks look for errors and for requests to stop.
@@ -19,25 +19,25 @@ _BATCHES_PER_ROUND = 8  # Between rounds, the ranks look for errors and for requ
 class Predictor:
     """The `predict` function that a task is given."""
 
-    def __init__(self, task: Task, config: TrainingConfig, consensus: Consensus) -> None:
-        self._outputs = tf.function(task.outputs, jit_compile=config.use_xla, autograph=False)
+    def __init__(self, task: Task, config: TrainConfig, runtime: Runtime) -> None:
+        self._outputs = tf.function(task.outputs, jit_compile=config.speed.use_xla, autograph=False)
         self._config = config
-        self._consensus = consensus
+        self._runtime = runtime
         self.sequences_per_second = 0.0
 
     def __call__(
         self, data: Dataset, *, limit: int | None = None, batch_size: int | None = None
     ) -> Predictions:
-        started, world = time.perf_counter(), self._consensus.world
+        started, world = time.perf_counter(), self._runtime.world
         count = min(len(data), limit or len(data))
-        batch_size = batch_size or self._config.eval_batch_size
+        batch_size = batch_size or self._config.batch.eval_batch_size
         round_size = batch_size * _BATCHES_PER_ROUND
         mine = range(count * world.rank // world.size, count * (world.rank + 1) // world.size)
 
         packer = Packer.padded(data.max_length, data.max_positions, batch_size)
         with world.failing_together():
             sample = [data.read(index) for index in range(min(count, round_size))]
-        if self._config.pack_sequences:
+        if self._config.speed.pack_sequences:
             packer = packer.fitted([sample], max_shapes=1)
         pieces = []
         if not mine:  # An empty piece tells this rank the types and shapes of the outputs.
@@ -49,7 +49,7 @@ class Predictor:
                     pieces.append(self._run(packer, examples))
             except UserError as fault:
                 error = str(fault)
-            self._consensus.exchange(error)
+            self._runtime.vote(error)
 
         gathered = tf.nest.map_structure(lambda column: _gather(world, column), _join(pieces))
         self.sequences_per_second = count / (time.perf_counter() - started)

@@ -1,10 +1,13 @@
 """Tunes glibc's heap for training on a CPU, where each step takes and frees one huge buffer."""
 
+import contextlib
 import ctypes
+import os
 import platform
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+# M_TRIM_THRESHOLD, M_MMAP_MAX and M_ARENA_MAX, each with our value and glibc's default.
+_OPTIONS = {-1: (-1, 128 << 10), -4: (0, 65536), -8: (1, 8 * (os.cpu_count() or 1))}
 _SMALL_OBJECT_ROOM = 1 << 30
 
 
@@ -12,12 +15,20 @@ def _glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-def keep_freed_memory() -> None:
+@contextlib.contextmanager
+def keeping_freed_memory() -> Iterator[None]:
     """Stops glibc from handing large buffers back to the kernel, only to fault them in again each step."""
-    if libc := _glibc():
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
-        libc.mallopt(_M_ARENA_MAX, 1)
+    if not (libc := _glibc()):
+        yield
+        return
+    for option, (tuned, _) in _OPTIONS.items():
+        libc.mallopt(option, tuned)
+    try:
+        yield
+    finally:
+        for option, (_, default) in _OPTIONS.items():
+            libc.mallopt(option, default)
+        libc.malloc_trim(0)
 
 
 def make_room_for_small_objects() -> None:

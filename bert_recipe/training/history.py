@@ -1,4 +1,4 @@
-"""A run's curves, read back from its DLLogger file. It may be the original recipe's, or still growing."""
+"""A run's curves, read back from its DLLogger file. It may be from NVIDIA's recipe, or still growing."""
 
 import dataclasses
 import itertools
@@ -31,7 +31,7 @@ class History:
     def skips(self) -> Curve:
         """The entries before which a batch was skipped, and the loss scale there.
 
-        The original does not count its skips, so a fall of its scale stands for one.
+        NVIDIA's recipe does not count its skips, so a fall of its scale stands for one.
         """
         steps, counts = self.training("skipped_updates")
         if steps:
@@ -58,7 +58,7 @@ def read_history(run: str) -> History:
             if number < len(lines):  # The last line may be in the middle of being written.
                 logger.warning("%s, line %d is damaged, and is left out.", path, number)
     results = os.path.join(os.path.dirname(path), "eval_results.txt")
-    if not history.evaluations and os.path.isfile(results):  # The original logs no held-out metrics.
+    if not history.evaluations and os.path.isfile(results):  # NVIDIA's recipe logs no held-out metrics.
         metrics = dict(line.split(" = ", 1) for line in files.read_text(results).split("\n") if " = " in line)
         history.evaluations[int(metrics.get("global_step", max(history.updates, default=0)))] = metrics
     if not (history.updates or history.evaluations):

@@ -5,7 +5,7 @@ import math
 
 from bert_recipe.errors import UserError
 from bert_recipe.plurals import counted
-from bert_recipe.training.config import TrainingConfig
+from bert_recipe.training.config import BatchSettings, TrainConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,22 +18,27 @@ class Plan:
     warmup_steps: int
 
     @classmethod
-    def make(cls, config: TrainingConfig, ranks: int, examples: int) -> "Plan":
-        accumulation = _accumulation(config, ranks)
-        global_batch_size = ranks * config.train_batch_size * accumulation
-        steps = config.num_train_steps or max(1, int(examples * config.num_train_epochs / global_batch_size))
-        warmup_steps = config.num_warmup_steps
-        return cls(
-            ranks=ranks,
-            accumulation=accumulation,
-            global_batch_size=global_batch_size,
-            learning_rate=config.learning_rate * (ranks if config.scale_learning_rate else 1),
-            steps=steps,
-            warmup_steps=int(steps * config.warmup_proportion) if warmup_steps is None else warmup_steps,
+    def make(cls, config: TrainConfig, ranks: int, epoch_size: int) -> "Plan":
+        schedule, accumulation = config.schedule, _accumulation(config.batch, ranks)
+        global_batch_size = ranks * config.batch.train_batch_size * accumulation
+        if schedule.num_train_steps is None and schedule.num_train_epochs is None:
+            schedule = schedule.replace(**config.default_length())
+        if schedule.num_warmup_steps is None and schedule.warmup_proportion is None:
+            schedule = schedule.replace(**config.default_warmup())
+        steps = schedule.num_train_steps or max(
+            1, int(epoch_size * (schedule.num_train_epochs or 0) / global_batch_size)
         )
+        warmup_steps = schedule.num_warmup_steps
+        if warmup_steps is None:
+            warmup_steps = int(steps * (schedule.warmup_proportion or 0))
+        is_scaled = schedule.scale_learning_rate
+        if is_scaled is None:
+            is_scaled = config.batch.global_batch_size is None
+        rate = schedule.learning_rate * (ranks if is_scaled else 1)
+        return cls(ranks, accumulation, global_batch_size, rate, steps, warmup_steps)
 
 
-def _accumulation(config: TrainingConfig, ranks: int) -> int:
+def _accumulation(config: BatchSettings, ranks: int) -> int:
     wanted, micro = config.global_batch_size, config.train_batch_size
     if wanted is None:
         return config.num_accumulation_steps or 1

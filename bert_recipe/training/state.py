@@ -1,17 +1,16 @@
-"""What a checkpoint holds, and how it gets into and out of every rank's variables."""
+"""All that a run needs to go on, as it stands in the ranks' memory and in a checkpoint."""
 
-import dataclasses
 import json
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from bert_recipe.distributed import watchdog
+from bert_recipe.data.stream import Cursor
 from bert_recipe.distributed.world import World
-from bert_recipe.errors import SharedError, UserError, refuse_later_format
+from bert_recipe.errors import UserError, refuse_later_format
 from bert_recipe.model.bundle import Bundle
 from bert_recipe.model.layers import named_variables
 from bert_recipe.optim import TrainOp
@@ -21,25 +20,19 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _VERSION_KEY = "bert_recipe/format_version"
 _RUN_KEY = "bert_recipe/run"
-_POSITION_KEYS = ("bert_recipe/batches_drawn", "bert_recipe/examples_drawn")
+_CURSOR_KEYS = ("bert_recipe/batches_drawn", "bert_recipe/examples_drawn")
 _STEP_KEY = "global_step"
+# How far rounding may take a replica from the chief's, as a share of a tensor's largest value. Ranks apply
+# the same gradients, so their errors of about 1e-7 an update add up but do not feed on one another.
+_ROUNDING = 1e-3
 
 
-@dataclasses.dataclass
-class Position:
-    """How much of the stream of examples has been used, by updates and by skips."""
-
-    batches_drawn: int = 0
-    examples_drawn: int = 0
-
-
-@dataclasses.dataclass(frozen=True)
-class Stored:
-    """What a checkpoint says about its run. The original recipe's say only their step."""
+class Stored(NamedTuple):
+    """What a checkpoint says about its run. Those of NVIDIA's recipe say only their step."""
 
     prefix: str
     step: int
-    position: list[int] | None
+    cursor: list[int] | None
     run: dict[str, Any] | None
     has_loss_scale: bool
 
@@ -51,24 +44,27 @@ class Stored:
         if _VERSION_KEY not in checkpoint:
             return cls(checkpoint.prefix, step, None, None, False)
         refuse_later_format(checkpoint.prefix, int(checkpoint[_VERSION_KEY]), FORMAT_VERSION)
-        position = [int(checkpoint[key]) for key in _POSITION_KEYS]
+        cursor = [int(checkpoint[key]) for key in _CURSOR_KEYS]
         run = json.loads(bytes(checkpoint[_RUN_KEY]))
-        return cls(checkpoint.prefix, step, position, run, "loss_scale/scale" in checkpoint)
+        return cls(checkpoint.prefix, step, cursor, run, "loss_scale/scale" in checkpoint)
 
 
 class State:
-    """A run's variables by checkpoint name. Where a weight has a float32 master, the master has its name."""
+    """The step, the cursor and the variables. A float32 master takes the name of its weight."""
 
     def __init__(self, model: tf.Module, train_op: TrainOp | None, scales_loss: bool = False) -> None:
         self._train_op = train_op
+        self.step, self.cursor = 0, Cursor()
         self.weights = named_variables(model)
+        if len(self.weights) < len(model.trainable_variables):
+            raise UserError("Some of the model's variables share a name. Checkpoints need one for each.")
         self._required: dict[str, tf.Variable] = {}
         self._optional: dict[str, tf.Variable] = {}
         if train_op:
             for parameter in train_op.parameters:
                 self.weights[parameter.path] = parameter.master
-                self._required[f"{parameter.path}/adam_m"] = parameter.m
-                self._required[f"{parameter.path}/adam_v"] = parameter.v
+                for slot, name in train_op.optimizer.SLOTS.items():
+                    self._required[f"{parameter.path}/{name}"] = getattr(parameter, slot)
             self._required[_STEP_KEY] = train_op.global_step
             self._optional["skipped_updates"] = train_op.skipped_updates
             if scales_loss:
@@ -91,42 +87,47 @@ class State:
                 )
         for name in filter(checkpoint.__contains__, self._variables):
             self.assign({name: checkpoint[name]})
-            watchdog.beat()
 
     def broadcast(self, world: World) -> None:
-        """Makes every rank's variables rank 0's, and the model's weights their masters."""
+        """Makes every rank's variables the chief's, and the model's weights their masters."""
         if world.size > 1:
             for variable in self._variables.values():
                 variable.assign(world.broadcast(variable.read_value()))
-                watchdog.beat()
         if self._train_op:
             self._train_op.copy_masters_to_model()
 
-    def snapshot(self, position: Position, run: Mapping[str, Any]) -> dict[str, Any]:
-        """Host values that later updates leave alone: TensorFlow copies a shared buffer on write."""
+    def snapshot(self, run: Mapping[str, Any]) -> dict[str, Any]:
+        """Host values that later updates leave alone, because TensorFlow copies a shared buffer on write."""
         with tf.device("CPU:0"):
             tensors = {name: tf.identity(variable) for name, variable in self._variables.items()}
-        counters = dict(zip(_POSITION_KEYS, map(np.int64, dataclasses.astuple(position)), strict=True))
-        return (
-            tensors
-            | counters
-            | {_VERSION_KEY: np.int64(FORMAT_VERSION), _RUN_KEY: json.dumps(run, sort_keys=True)}
-        )
+        tensors |= dict(zip(_CURSOR_KEYS, map(np.int64, self.cursor), strict=True))
+        return tensors | {_VERSION_KEY: np.int64(FORMAT_VERSION), _RUN_KEY: json.dumps(run, sort_keys=True)}
 
-    def check_replicas(self, world: World) -> None:
-        """Ends the job if any two ranks differ in one bit of one variable."""
+    def reconcile(self, world: World) -> str | None:
+        """Gives all ranks the chief's state if they differ only by rounding. Else it says how they do."""
         if world.size == 1:
-            return
-        checksums = np.array([[_checksum(variable) for variable in self._variables.values()]], np.int64)
-        gathered = world.gather(checksums)
-        differing = np.argwhere(gathered != gathered[0])
-        if len(differing):
-            rank, column = differing[0]
-            raise SharedError(
-                f"Rank {rank} no longer has the same {list(self._variables)[column]} as rank 0, "
-                "which points to faulty hardware or mixed software versions. Nothing was saved. "
-                "Rerun to resume."
-            )
+            return None
+        checksums = world.gather(np.array([[_checksum(v) for v in self._variables.values()]], np.int64))
+        names = [
+            name for name, column in zip(self._variables, checksums.T, strict=True) if len(set(column)) > 1
+        ]
+        if not names:
+            return None
+        distances = world.gather(np.array([[_distance_from_chief(self._variables[n], world) for n in names]]))
+        rank, worst = np.unravel_index(distances.argmax(), distances.shape)  # A NaN counts as the largest.
+        finding = f"Rank {rank}'s {names[worst]} differs from rank 0's by a share of {distances.max():.1e}"
+        if not distances[rank, worst] <= _ROUNDING:
+            return finding
+        logger.warning("%s. That is only rounding, so all ranks take rank 0's state and go on.", finding)
+        self.broadcast(world)
+        return None
+
+
+def _distance_from_chief(variable: tf.Variable, world: World) -> float:
+    mine, chiefs = variable.numpy(), world.broadcast(variable.read_value()).numpy()
+    if not variable.dtype.is_floating:  # A count cannot be off by rounding.
+        return 0.0 if mine == chiefs else np.inf
+    return float(abs(mine - chiefs).max() / max(abs(chiefs).max(), np.finfo(np.float32).tiny))
 
 
 def _checksum(variable: tf.Variable) -> int:

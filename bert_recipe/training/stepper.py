@@ -1,128 +1,83 @@
-"""One global batch through `create_optimizer`, weighted so that the layout does not matter."""
+"""Takes one global batch from the stream through the optimizer."""
 
 import logging
 import time
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from bert_recipe.data.batch import Batch, weightless
-from bert_recipe.distributed import watchdog
-from bert_recipe.distributed.world import World
+from bert_recipe.data.stream import Cursor
 from bert_recipe.errors import UserError
 from bert_recipe.model.dropout import dropout_key
-from bert_recipe.optim import TrainOp, create_optimizer
+from bert_recipe.optim import TrainOp
 from bert_recipe.training import heap
-from bert_recipe.training.config import TrainingConfig
-from bert_recipe.training.consensus import Consensus
+from bert_recipe.training.callbacks import Update
 from bert_recipe.training.plan import Plan
-from bert_recipe.training.reporter import Update
-from bert_recipe.training.shares import Share, Shares
-from bert_recipe.training.state import Position
-from bert_recipe.training.task import Task
+from bert_recipe.training.run import Run
+from bert_recipe.training.runtime import Runtime
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_VOTES = 0.5  # How soon a request to stop is seen inside a long window.
 
 
-def build_train_op(task: Task, config: TrainingConfig, plan: Plan, world: World) -> TrainOp:
-    def loss(batch: Batch, key: tf.Tensor, positions: tf.Tensor) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
-        shares = batch._replace(
-            position_weights=batch.position_weights / tf.maximum(positions, 1.0),
-            example_weights=batch.example_weights / plan.global_batch_size,
-        )
-        terms = task.losses(shares, key)
-        # Backpropagated at the size of a micro-batch's mean, as a share of the global batch would underflow
-        # float16. The accumulator divides by the same number again, in float32.
-        return tf.add_n(list(terms.values())) * (plan.ranks * plan.accumulation), terms
+class Share(NamedTuple):
+    """This rank's part of a global batch, and its counts."""
 
-    options = dict(config.optimizer_options)
-    if not options.get("aggregate_num") and not tf.config.get_visible_devices("GPU"):
-        # A CPU has no kernel launches to save, and one program for each shape compiles far sooner.
-        options["aggregate_num"] = 1
-    return create_optimizer(
-        loss,
-        plan.learning_rate,
-        plan.steps,
-        plan.warmup_steps,
-        hvd=world.hvd,
-        manual_fp16=config.precision == "manual_fp16",
-        use_fp16=config.precision == "fp16",
-        num_accumulation_steps=plan.accumulation,
-        optimizer_type=config.optimizer_type,
-        variables=task.model.trainable_variables,
-        jit_compile=config.use_xla,
-        **options,
+    micro_batches: list[Batch]
+    tokens: int
+    positions: int
+
+
+def trace_pass(train_op: TrainOp, inputs: tuple[Any, ...]) -> Any:
+    """Forward, backward and accumulation, as one graph that serves every shape of micro-batch."""
+
+    def of_any_length(array: np.ndarray) -> tf.TensorSpec:
+        return tf.TensorSpec([None, *array.shape[1:]] if array.ndim else [], array.dtype)
+
+    return tf.function(
+        lambda *inputs: train_op.accumulate(*inputs[:-1], weight=inputs[-1]).extras,
+        input_signature=tf.nest.map_structure(of_any_length, inputs),
+        autograph=False,
     )
 
 
-def _of_any_length(array: np.ndarray) -> tf.TensorSpec:
-    return tf.TensorSpec([None, *array.shape[1:]] if array.ndim else [], array.dtype)
-
-
 class Stepper:
-    def __init__(
-        self, train_op: TrainOp, shares: Shares, consensus: Consensus, config: TrainingConfig
-    ) -> None:
-        self._train_op = train_op
-        self._shares = shares
-        self._consensus = consensus
-        self._world = consensus.world
-        self._seed = config.seed
+    def __init__(self, run: Run, plan: Plan, runtime: Runtime) -> None:
+        self.plan = plan
+        self._run, self._runtime, self._train_op, self._world = run, runtime, run.train_op, run.world
+        shapes = run.config.speed.max_batch_shapes if run.config.speed.pack_sequences else None
+        micro_batch_size = run.config.batch.train_batch_size
+        self._packer = run.stream.packer(plan.global_batch_size, plan.ranks, micro_batch_size, shapes)
+        self._reader = ThreadPoolExecutor(1, "reader")
+        self._ahead: dict[Cursor, Future[Share]] = {}
         self._traced: Any = None
         self._trimmer = None if tf.config.get_visible_devices("GPU") else heap.Trimmer()
-        self._seconds_per_micro_batch = _SECONDS_BETWEEN_VOTES
+        self._seconds_per_micro_batch, self._seconds_waited = _SECONDS_BETWEEN_VOTES, 0.0
 
-    def step(self, position: Position) -> Update:
-        """Applies or skips the global batch at `position`. Raises `Stopped` with the weights untouched."""
-        started, waited = time.perf_counter(), self._shares.seconds_waited
-        share, counts = self._draw(position)
-        positions, rounds = sum(counts["positions"]), max(counts["micro_batches"])
-        micro_batches = list(share.micro_batches)
-        if self._train_op.reduces_each_micro_batch:
-            micro_batches += [weightless(micro_batches[-1])] * (rounds - len(micro_batches))
-        vote_every = max(1, int(_SECONDS_BETWEEN_VOTES / max(counts["seconds"])))
+    def close(self) -> None:
+        self._reader.shutdown(cancel_futures=True)
 
-        terms = []
-        for number in range(rounds):
-            if number and number % vote_every == 0:
-                self._consensus.exchange()
-            if number < len(micro_batches):
-                key = dropout_key(self._seed, position.batches_drawn, number, self._world.rank)
-                terms.append(self._accumulate(micro_batches[number], key, positions))
-                watchdog.beat()
-        result = self._train_op.apply()
+    @property
+    def is_scale_at_floor(self) -> bool:
+        return not self._train_op.loss_scale.can_shrink()
 
-        local = tf.stack([tf.add_n([term[name] for term in terms]) for name in terms[0]])
-        losses = self._world.gather(local.numpy()[None]).sum(0, np.float64).tolist()
-        seconds = time.perf_counter() - started
-        self._seconds_per_micro_batch = seconds / rounds
-        return Update(
-            step=int(self._train_op.global_step),
-            applied=bool(result.updated),
-            losses=dict(zip(terms[0], losses, strict=True)),
-            grad_norm=float(result.grad_norm),
-            learning_rate=float(result.learning_rate),
-            loss_scale=float(self._train_op.loss_scale),
-            skipped_updates=int(self._train_op.skipped_updates),
-            tokens=sum(counts["tokens"]),
-            seconds=seconds,
-            seconds_waited=self._shares.seconds_waited - waited,
+    def warm_up(self) -> None:
+        """Lowers a fresh loss scale until one micro-batch is finite on every rank. This uses up no data."""
+        run, scale = self._run, self._train_op.loss_scale
+        if self._trimmer:
+            heap.make_room_for_small_objects()
+        is_fresh = run.config.precision.calibrate_loss_scale and not (
+            run.stored and run.stored.has_loss_scale
         )
-
-    def calibrate(self, position: Position, accumulation: int) -> None:
-        """Lowers the loss scale until one micro-batch is finite on every rank. Uses up no data."""
-        scale = self._train_op.loss_scale
-        while scale.can_shrink():
-            share, counts = self._draw(position)
-            key = dropout_key(self._seed, position.batches_drawn, 0, self._world.rank)
+        while is_fresh and scale.can_shrink():
+            share, counts = self._draw()
             # Counted as often as a window has micro-batches, to be as large on the wire as a window is.
-            repeats = 1 if self._train_op.reduces_each_micro_batch else accumulation
-            self._accumulate(share.micro_batches[0], key, sum(counts["positions"]), repeats)
+            repeats = 1 if self._train_op.reduces_each_micro_batch else self.plan.accumulation
+            self._accumulate(share.micro_batches[0], self._dropout_key(0), sum(counts["positions"]), repeats)
             if self._train_op.discard():
                 return
             too_large = float(scale)
@@ -130,6 +85,72 @@ class Stepper:
             logger.info(
                 "Skipped a trial at loss scale %.0f: it overflows. Trying %.0f.", too_large, float(scale)
             )
+
+    def step(self) -> Update:
+        """Applies or skips the global batch at the cursor. Raises `Stopped` with the state untouched."""
+        started, state, train_op = time.perf_counter(), self._run.state, self._train_op
+        share, counts = self._draw()
+        positions, rounds = sum(counts["positions"]), max(counts["micro_batches"])
+        micro_batches = list(share.micro_batches)
+        if train_op.reduces_each_micro_batch:  # Every rank must then join every round.
+            micro_batches += [weightless(micro_batches[-1])] * (rounds - len(micro_batches))
+        vote_every = max(1, int(_SECONDS_BETWEEN_VOTES / max(counts["seconds"])))
+
+        terms = []
+        for number in range(rounds):
+            if number and number % vote_every == 0:
+                self._runtime.vote()
+            if number < len(micro_batches):
+                terms.append(self._accumulate(micro_batches[number], self._dropout_key(number), positions))
+        result = train_op.apply()
+        state.step, state.cursor = int(train_op.global_step), self._after(state.cursor)
+
+        local = tf.stack([tf.add_n([term[name] for term in terms]) for name in terms[0]])
+        losses = self._world.gather(local.numpy()[None]).sum(0, np.float64).tolist()
+        metrics = dict(zip(terms[0], losses, strict=True)) | {
+            "total_loss": sum(losses),
+            "learning_rate": float(result.learning_rate),
+            "grad_norm": float(result.grad_norm),
+            "loss_scale": float(train_op.loss_scale),
+            "skipped_updates": int(train_op.skipped_updates),
+        }
+        seconds, tokens = time.perf_counter() - started, sum(counts["tokens"])
+        self._seconds_per_micro_batch = seconds / rounds
+        stop = self._runtime.request_stop
+        return Update(state.step, bool(result.updated), metrics, tokens, seconds, self._seconds_waited, stop)
+
+    def _after(self, cursor: Cursor) -> Cursor:
+        return Cursor(cursor.batches + 1, cursor.examples + self.plan.global_batch_size)
+
+    def _dropout_key(self, micro_batch: int) -> np.ndarray:
+        return dropout_key(
+            self._run.config.seed, self._run.state.cursor.batches, micro_batch, self._world.rank
+        )
+
+    def _draw(self) -> tuple[Share, dict[str, list[Any]]]:
+        """This rank's share at the cursor, and every rank's counts. A thread reads the next share ahead."""
+        started, cursor = time.perf_counter(), self._run.state.cursor
+        self._ahead = {
+            at: self._ahead.get(at) or self._reader.submit(self._prepare, at)
+            for at in (cursor, self._after(cursor))
+        }
+        try:
+            share, error = self._ahead[cursor].result(), None
+        except UserError as fault:
+            share, error = Share([], 0, 0), str(fault)
+        self._seconds_waited = time.perf_counter() - started
+        counts = share._asdict() | {"micro_batches": len(share.micro_batches)}
+        return share, self._runtime.vote(error, **counts, seconds=self._seconds_per_micro_batch)
+
+    def _prepare(self, cursor: Cursor) -> Share:
+        examples = self._run.stream.share(
+            cursor, self.plan.global_batch_size, self._world.rank, self.plan.ranks
+        )
+        return Share(
+            micro_batches=list(self._packer.batches(examples)),
+            tokens=sum(len(example.token_ids) for example in examples),
+            positions=sum(len(example.positions) for example in examples),
+        )
 
     def _accumulate(
         self, batch: Batch, key: np.ndarray, positions: int, repeats: int = 1
@@ -139,27 +160,9 @@ class Stepper:
             self._trimmer.before_pass(tuple(map(np.shape, tf.nest.flatten(batch))))
         if self._traced is not None:
             return self._traced(*inputs)
-        # One graph serves every shape of batch, which spares the time and memory of a graph for each.
-        self._traced = tf.function(
-            lambda *inputs: self._train_op.accumulate(*inputs[:-1], weight=inputs[-1]).extras,
-            input_signature=tf.nest.map_structure(_of_any_length, inputs),
-            autograph=False,
-        )
+        self._traced = trace_pass(self._train_op, inputs)
         self._traced.get_concrete_function()
         # While XLA compiles that graph, the interpreter is free to trace the update.
         with ThreadPoolExecutor(1, "tracer") as tracer:
             tracer.submit(self._train_op.trace_apply)
             return self._traced(*inputs)
-
-    def _draw(self, position: Position) -> tuple[Share, Mapping[str, list[Any]]]:
-        try:
-            share, error = self._shares.at(position.examples_drawn), None
-        except UserError as fault:
-            share, error = Share([], 0, 0), str(fault)
-        return share, self._consensus.exchange(
-            error,
-            tokens=share.tokens,
-            positions=share.positions,
-            micro_batches=len(share.micro_batches),
-            seconds=self._seconds_per_micro_batch,
-        )

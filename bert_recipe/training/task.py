@@ -1,16 +1,22 @@
-"""What a task gives the training loop."""
+"""What a task gives the training loop. It names TensorFlow only in annotations, so it imports quickly."""
+
+from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from bert_recipe.data.batch import Batch
 from bert_recipe.data.dataset import Dataset
-from bert_recipe.model.config import BertConfig
-from bert_recipe.model.layers import ModelOptions
+from bert_recipe.data.stream import Stream
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+    from bert_recipe.model.config import ModelConfig
+    from bert_recipe.model.layers import ModelOptions
 
 
 class Outputs(NamedTuple):
@@ -36,14 +42,16 @@ Predict = Callable[..., Predictions]
 
 
 class Task(abc.ABC):
-    name: ClassVar[str]
-    config: BertConfig
-    train_data: Dataset | None
+    """Data, a model and a loss. A task that defines `outputs` and `evaluate` is also evaluated."""
+
+    name = "custom"  # A checkpoint is resumed only by a task of the same name.
+    config: ModelConfig | None = None  # The encoder's, which is then kept with the run.
+    train_data: Dataset | Stream | None = None
     model: Any
 
     @abc.abstractmethod
     def build_model(self, options: ModelOptions) -> tf.Module:
-        """The trainer keeps the result in `self.model`."""
+        """The trainer keeps the result in `self.model`. Each of its variables needs a name of its own."""
 
     @abc.abstractmethod
     def losses(self, batch: Batch, dropout_key: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -52,13 +60,13 @@ class Task(abc.ABC):
         The trainer has divided those weights by their totals over the global batch.
         """
 
-    @abc.abstractmethod
     def outputs(self, batch: Batch) -> Outputs:
         """What `evaluate` and `finish` need from the model, with dropout off."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def evaluate(self, predict: Predict) -> dict[str, float]:
         """The metrics on held-out data."""
+        raise NotImplementedError
 
     def finish(self, predict: Predict) -> Mapping[str, str]:
         """Runs on every rank, after the last evaluation. Returns files for the output folder, by name."""
@@ -68,6 +76,6 @@ class Task(abc.ABC):
         """Files that make the output folder usable alone, such as the vocabulary. The config is added."""
         return {}
 
-    def settings(self) -> Mapping[str, Any]:
-        """JSON values, beyond the data and the model, that must not change under an existing run."""
+    def identity(self) -> Mapping[str, Any]:
+        """JSON values, beyond the data, the model and the settings, that must not change under a run."""
         return {}

@@ -1,174 +1,166 @@
 """The one loop, for every task and any number of ranks."""
 
 import contextlib
-import functools
 import logging
-import os
+import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-import tensorflow as tf
-
-from bert_recipe import files
-from bert_recipe.distributed.world import World, lost_contact
+from bert_recipe.distributed.world import raise_first
 from bert_recipe.errors import SharedError, UserError
-from bert_recipe.model.sources.base import CONFIG_NAME
-from bert_recipe.optim import TrainOp
-from bert_recipe.training import heap
-from bert_recipe.training.checkpoints import CheckpointFolder
-from bert_recipe.training.config import TrainingConfig
-from bert_recipe.training.consensus import Consensus
+from bert_recipe.training.callbacks import Callback, Callbacks, Result, Update
+from bert_recipe.training.config import TrainConfig
 from bert_recipe.training.evaluation import Predictor
-from bert_recipe.training.plan import Plan
-from bert_recipe.training.profiling import Profiler
-from bert_recipe.training.reporter import Reporter, Update
+from bert_recipe.training.logs import Profiler, RunLog
 from bert_recipe.training.run import Run
-from bert_recipe.training.shares import Shares
+from bert_recipe.training.runtime import Runtime, Stopped
 from bert_recipe.training.stepper import Stepper
-from bert_recipe.training.stopping import Stopped, StopRequests
-from bert_recipe.training.summary import summarize
+from bert_recipe.training.storage import Storage
 from bert_recipe.training.task import Task
 
 logger = logging.getLogger(__name__)
 
 
-def run_task(task: Task, config: TrainingConfig, world: World) -> None:
+def run_task(task: Task, config: TrainConfig, runtime: Runtime, callbacks: Iterable[Callbacks]) -> Result:
     """Trains, evaluates and finishes `task`, as far as `config` asks. Every rank calls it."""
-    try:
-        with contextlib.closing(CheckpointFolder(config.output_dir, config.keep_checkpoint_max)) as folder:
-            _start(Run(task, config, world, folder))
-    except tf.errors.ResourceExhaustedError:
-        raise UserError(
-            f"Out of memory with --train_batch_size={config.train_batch_size}. Lower it and raise the "
-            "accumulation, which gives the same updates, or pass --recompute_activations."
-        ) from None
-    except tf.errors.OpError as error:
-        if not (cause := lost_contact(error.message)):
-            raise
-        raise UserError(
-            f"Lost contact with another rank ({cause}). Rerun the same command to resume."
-        ) from None
-
-
-def _start(run: Run) -> None:
-    task, config, world = run.task, run.config, run.world
-    shares = None
-    with world.failing_together():
-        if run.plan and task.train_data:
-            shares = Shares(task.train_data, config, run.plan, world.rank)
-    logger.info("%s", summarize(task, config, world.size, run.plan, run.train_op))
-    if run.plan and run.plan.warmup_steps > run.plan.steps:
-        logger.warning(
-            "The run ends before its warm-up does, so it never reaches its rate. Lower --num_warmup_steps."
-        )
-    if config.dry_run:
-        logger.info("The flags, the data and the checkpoint are in order. This dry run trains nothing.")
-    else:
-        _Trainer(run, shares).work()
+    with contextlib.ExitStack() as stack:
+        storage = stack.enter_context(Storage(config.folder, config.checkpoints.keep_checkpoint_max))
+        run, stepper = Run(task, config, runtime.world, storage), None
+        with runtime.world.failing_together():
+            if run.plan:
+                stepper = stack.enter_context(contextlib.closing(Stepper(run, run.plan, runtime)))
+        logger.info("%s", run.describe())
+        if run.plan and run.plan.warmup_steps > run.plan.steps:
+            logger.warning(
+                "The run ends before its warm-up, and never reaches its rate. Lower --num_warmup_steps."
+            )
+        if config.dry_run:
+            logger.info("The flags, the data and the checkpoint are in order. This dry run trains nothing.")
+            return Result(run.state.step, run.checkpoint, {})
+        with runtime.stopping_on(signal.SIGTERM, signal.SIGINT):
+            return _Trainer(run, runtime, callbacks).work(stepper)
 
 
 class _Trainer:
-    def __init__(self, run: Run, shares: Shares | None) -> None:
-        self._run, self._shares = run, shares
-        self._config, self._world = run.config, run.world
-        self._requests = StopRequests(self._config.output_dir, self._config.max_run_seconds)
-        self._consensus = Consensus(self._world, self._requests)
-        self._predict = Predictor(run.task, self._config, self._consensus)
-        self._reporter = Reporter(self._config)
+    def __init__(self, run: Run, runtime: Runtime, callbacks: Iterable[Callbacks]) -> None:
+        self._run, self._runtime, self._config, self._world = run, runtime, run.config, run.world
+        self._predict = Predictor(run.task, run.config, runtime)
+        self._metrics: dict[str, float] = {}
+        self._failure: Exception | None = None  # The first that a callback raised on this rank.
         self._saved_at = time.monotonic()
-        self._skips_at_floor = 0
+        self._callbacks: list[Callbacks] = []
+        with self._world.failing_together():
+            if self._world.is_chief:
+                self._callbacks.append(RunLog(run.config))
+                if span := run.config.logs.profile_steps:
+                    self._callbacks.append(Profiler(run.config.folder, span[0], span[-1]))
+        self._callbacks += callbacks
 
-    def work(self) -> None:
-        with self._requests:
-            self._work_until_stopped()
-
-    def _work_until_stopped(self) -> None:
-        run = self._run
-        self._world.on_chief(self._reporter.open)
+    def work(self, stepper: Stepper | None) -> Result:
+        run, stopped_by = self._run, None
         try:
-            if run.plan and run.train_op and self._shares:
-                self._write_files({CONFIG_NAME: run.task.config.to_json_string(), **run.task.run_files()})
-                self._train(run.plan, run.train_op, self._shares)
+            if stepper:
+                self._runtime.remove_stop_file(only_if_left_over=True)
+                run.write_files(run.companion_files())
+                self._train(stepper)
             if self._config.do_eval:
                 self._evaluate()
             if results := run.task.finish(self._predict):
-                self._write_files(results)
-                logger.info("Wrote %s in %s.", ", ".join(results), self._config.output_dir)
+                run.write_files(results)
+                logger.info("Wrote %s in %s.", ", ".join(results), self._config.folder)
         except Stopped as reason:
-            # The launcher may allow only seconds, so the save comes before anything else.
-            run.save()
-            run.wait_until_saved()
-            if run.plan:
-                self._requests.clear()
-            logger.info("Stopped by %s at step %d. Rerun the same command to go on.", reason, run.step)
+            run.save(wait=True)  # The launcher may allow only seconds, so this comes before anything else.
+            if stepper:
+                self._runtime.remove_stop_file()
+            stopped_by = str(reason)
+            logger.info("Stopped by %s at step %d. Rerun the same command to go on.", reason, run.state.step)
+        self._raise_any_failure()
+        return Result(run.state.step, run.checkpoint, self._metrics, stopped_by)
 
-    def _train(self, plan: Plan, train_op: TrainOp, shares: Shares) -> None:
-        run, config, world = self._run, self._config, self._world
-        if run.step >= plan.steps:
-            logger.info("The run is at step %d of %d, so there is nothing to train.", run.step, plan.steps)
+    def _train(self, stepper: Stepper) -> None:
+        run, state, plan = self._run, self._run.state, stepper.plan
+        if state.step >= plan.steps:
+            logger.info("The run is at step %d of %d, so there is nothing to train.", state.step, plan.steps)
             return
-        if not tf.config.get_visible_devices("GPU"):
-            heap.make_room_for_small_objects()
-        stepper = Stepper(train_op, shares, self._consensus, config)
-        profiler = Profiler(config.output_dir, config.profile_steps if world.is_chief else None)
-        if config.calibrate_loss_scale and not run.has_stored_loss_scale:
-            stepper.calibrate(run.position, plan.accumulation)
-
-        if config.eval_every_steps and config.init_checkpoint and run.step == 0:
+        stepper.warm_up()
+        evaluate_every, skips_at_floor = self._config.logs.eval_every_steps, 0
+        if evaluate_every and self._config.init_checkpoint and state.step == 0:
             self._evaluate()
-        world.on_chief(lambda: self._reporter.begin(plan, run.step))
-        with contextlib.closing(self._reporter), contextlib.closing(profiler):
-            while run.step < plan.steps:
-                profiler.before(run.step + 1)
-                at_floor = not train_op.loss_scale.can_shrink()
-                update = stepper.step(run.position)
-                run.step = update.step
-                run.position.batches_drawn += 1
-                run.position.examples_drawn += plan.global_batch_size
-
-                if world.on_chief(functools.partial(self._report, update)) or run.step == plan.steps:
+        self._tell("on_start", plan, state.step)
+        try:
+            while state.step < plan.steps:
+                was_at_floor = stepper.is_scale_at_floor
+                update = stepper.step()
+                self._tell("on_update" if update.applied else "on_skip", update)
+                if update.applied:
+                    self._metrics |= update.metrics
+                if self._vote_to_save(update):
                     run.save()
                     self._saved_at = time.monotonic()
-                self._skips_at_floor = 0 if update.applied else self._skips_at_floor + at_floor
-                if self._skips_at_floor >= config.max_skips_at_floor:
-                    self._give_up()
-                every = config.eval_every_steps
-                if every and update.applied and run.step % every == 0 and run.step < plan.steps:
+                skips_at_floor = 0 if update.applied else skips_at_floor + was_at_floor
+                if skips_at_floor >= self._config.precision.max_skips_at_floor:
+                    self._give_up(skips_at_floor)
+                if (
+                    evaluate_every
+                    and update.applied
+                    and state.step % evaluate_every == 0 < plan.steps - state.step
+                ):
                     self._evaluate()
-        run.wait_until_saved()
-        world.on_chief(self._reporter.summarize)
-        logger.info("Saved %s.", run.folder.prefix(run.step))
+            run.save(wait=True)
+        finally:
+            self._tell("on_end")
+        logger.info("Saved %s.", run.checkpoint)
 
-    def _report(self, update: Update) -> bool:
-        """Rank 0's part after each batch. Returns whether a checkpoint is due."""
-        self._run.folder.check()
-        self._reporter.update(update)
-        steps, seconds = self._config.save_checkpoints_steps, self._config.save_checkpoints_secs
+    def _vote_to_save(self, update: Update) -> bool:
+        """Whether a checkpoint is due, by the chief's clock. A request to stop takes effect here too."""
+        steps, seconds = (
+            self._config.checkpoints.save_checkpoints_steps,
+            self._config.checkpoints.save_checkpoints_secs,
+        )
         is_time = seconds is not None and time.monotonic() - self._saved_at >= seconds
-        return update.applied and (is_time or (steps > 0 and update.step % steps == 0))
+        is_due = update.applied and (is_time or (steps > 0 and update.step % steps == 0))
+        return self._runtime.vote(self._run.storage.failure(), is_due=is_due)["is_due"][0]
 
-    def _give_up(self) -> None:
+    def _give_up(self, skips: int) -> None:
         run = self._run
-        run.wait_until_saved()
+        self._world.on_chief(run.storage.wait)
         last = (
-            f"The last good checkpoint is {run.folder.prefix(run.saved_step)}."
-            if run.saved_step
+            f"The last good checkpoint is {run.checkpoint}."
+            if run.checkpoint
             else "There is no checkpoint yet."
         )
-        floor = " at the loss scale's floor" if self._config.scales_loss else ""
+        floor = " at the loss scale's floor" if self._config.precision.scales_loss else ""
         raise SharedError(
-            f"The gradients were not finite for {self._skips_at_floor} batches in a row{floor}, "
-            f"at step {run.step}. {last} Try a lower --learning_rate or more warm-up."
+            f"The gradients were not finite for {skips} batches in a row{floor}, "
+            f"at step {run.state.step}. {last} Try a lower --learning_rate or more warm-up."
         )
 
     def _evaluate(self) -> None:
-        metrics = self._run.task.evaluate(self._predict)
-        speed = self._predict.sequences_per_second
-        self._world.on_chief(lambda: self._reporter.evaluation(self._run.step, metrics, speed))
+        metrics: Mapping[str, float] = self._run.task.evaluate(self._predict)
+        self._metrics |= metrics
+        speed = {"throughput_val": self._predict.sequences_per_second}
+        self._tell("on_evaluation", self._run.state.step, {**metrics, **speed})
 
-    def _write_files(self, contents: Mapping[str, str]) -> None:
-        def write() -> None:
-            for name, content in contents.items():
-                files.write_atomically(os.path.join(self._config.output_dir, name), content)
+    def _tell(self, event: str, *arguments: Any) -> None:
+        for callback in self._callbacks:
+            try:
+                if isinstance(callback, Callback):
+                    getattr(callback, event)(*arguments)
+                elif event == "on_update":
+                    callback(*arguments)
+            except (
+                Exception
+            ) as error:  # Raised here, it would cost the unsaved updates and strand the others.
+                self._failure = self._failure or error
+                self._runtime.request_stop("an error")
 
-        self._world.on_chief(write)
+    def _raise_any_failure(self) -> None:
+        failure = self._failure
+        is_foreign = failure and not isinstance(failure, UserError)
+        messages = self._world.gather_json(
+            failure and (f"A callback raised {failure!r}." if is_foreign else str(failure))
+        )
+        if failure and is_foreign:
+            raise failure
+        raise_first(messages)

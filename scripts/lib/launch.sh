@@ -15,9 +15,8 @@ choose_python
 DATA_DIR=${DATA_DIR:-$REPO/data}
 flags=()
 further_flags=()
-# Each rank's command begins with these three, in order. A container changes the first and the last.
+# Each rank's command begins with these two, in order. A container changes both.
 rank_prefix=()
-rank_environment=()
 # A whole path, because the other hosts' shells do not have this one's PATH.
 rank_python=$(command -v python || true)
 read -ra launcher_options <<<"${LAUNCHER_ARGS:-}"
@@ -84,11 +83,7 @@ add_precision_flags() {
     manual_fp16) flags+=(--manual_fp16) ;;
     bf16) flags+=(--use_bf16) ;;
     tf32) flags+=(--nouse_fp16) ;;
-    fp32)
-      flags+=(--nouse_fp16)
-      # From Ampere on, float32 products are rounded to TF32 unless NVIDIA's libraries are told not to.
-      rank_environment=(env NVIDIA_TF32_OVERRIDE=0)
-      ;;
+    fp32) flags+=(--nouse_fp16 --nouse_tf32) ;;
     *) fail "The precision must be fp16, manual_fp16, bf16, tf32 or fp32, not '$1'." ;;
   esac
   case ${2,,} in
@@ -120,9 +115,11 @@ launch() {
     srun)
       require srun "Run this inside a Slurm allocation."
       launcher=(srun --ntasks="$ranks" --mpi="${SLURM_MPI_TYPE:-pmix}" --kill-on-bad-exit=1)
+      # --gpus-per-task would confine each task to its own GPU, where NCCL cannot reach its neighbours.
+      [[ -z ${SLURM_GPUS_PER_TASK:-} ]] || launcher+=(--gpu-bind=none)
       launcher+=("${launcher_options[@]}")
       ;;
     *) fail "LAUNCHER must be horovodrun, mpirun or srun, not '$LAUNCHER'." ;;
   esac
-  become "${launcher[@]}" "${rank_prefix[@]}" "${rank_environment[@]}" "${rank_python:-python}" "$program" "$@"
+  become "${launcher[@]}" "${rank_prefix[@]}" "${rank_python:-python}" "$program" "$@"
 }

@@ -65,7 +65,7 @@ def clean_records(tmp_path_factory):
 
 def read(*inputs, **options):
     corpus = Corpus(tuple(map(str, inputs)), **options)
-    return [document.lines for document in read_documents(corpus, find_sources(corpus.inputs))]
+    return [document.lines for document in read_documents(corpus, find_sources(corpus.input_file))]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -151,7 +151,7 @@ def test_pairing_statistics_are_within_six_percent_of_the_originals(tmp_path, sh
     corpus = Corpus((str(shared / "reference/records/train_128.txt"),))
     encoder = DocumentEncoder(FullTokenizer(shared / "reference/vocab.txt"), "en", 125)
     store = TokenizedCorpus(tmp_path, np.uint16)
-    store.extend(encoder.encode(read_documents(corpus, find_sources(corpus.inputs))))
+    store.extend(encoder.encode(read_documents(corpus, find_sources(corpus.input_file))))
     (split,) = store.split(eval_documents=0, seed=0)
     pairs = np.concatenate(
         [

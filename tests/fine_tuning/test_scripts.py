@@ -1,4 +1,6 @@
-from bert_recipe.cli.main import load_command
+from types import SimpleNamespace
+
+from bert_recipe.cli.main import COMMANDS
 from tests.launch.scripts import AWKWARD, commands, refusal
 
 PROGRAMS = {"run_glue.sh": ("classify", "run_classifier.py"), "run_squad.sh": ("squad", "run_squad.py")}
@@ -9,9 +11,7 @@ def launch(script, *arguments, **variables):
     command, program = PROGRAMS[script]
     (words,) = commands(script, *arguments, **variables)
     at = next(number for number, word in enumerate(words) if word.endswith(program))
-    _, flags = load_command(command)
-    flags.parse(words[at + 1 :])
-    return words[:at], flags
+    return words[:at], SimpleNamespace(**COMMANDS[command].config.from_flags(words[at + 1 :]).flat())
 
 
 def test_glue_has_the_originals_defaults(tmp_path):

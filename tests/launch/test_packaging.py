@@ -19,7 +19,8 @@ def test_the_wheel_holds_the_package_alone_and_runs_elsewhere(tmp_path):
         archive.extractall(site)
         packaged = {name for name in archive.namelist() if ".dist-info/" not in name}
     sources = (path for path in (REPO / "bert_recipe").rglob("*") if "__pycache__" not in path.parts)
-    assert packaged == {str(path.relative_to(REPO)) for path in sources if path.is_file()}
+    configs = {f"bert_recipe/{path.relative_to(REPO)}" for path in REPO.glob("configs/**/*.*")}
+    assert packaged == configs | {str(path.relative_to(REPO)) for path in sources if path.is_file()}
     (metadata,) = site.glob("*.dist-info")
     assert "bert-recipe = bert_recipe.cli.main:main" in (metadata / "entry_points.txt").read_text()
     assert (metadata / "licenses/LICENSE").exists()
@@ -29,9 +30,12 @@ import bert_recipe.cli.main as main
 print(main.__file__)
 for name in main.COMMANDS:
     main.run_command(name, ["--help"])
+config = main.configs.PretrainConfig.from_flags(["--bert_config_file=base", "--flagfile=40gb_phase2"])
+print(config.bert_config_file, config.data.max_seq_length, config.batch.train_batch_size)
 """
     output = processes.run("-c", program, cwd=tmp_path, env={"PYTHONPATH": str(site)}).stdout
     assert output.startswith(str(site))
+    assert output.endswith(f"{site}/bert_recipe/configs/bert_base.json 512 16\n")
 
 
 def test_the_constraints_pin_every_dependency():

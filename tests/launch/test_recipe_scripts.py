@@ -2,10 +2,11 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 
-from bert_recipe.cli.main import load_command
+from bert_recipe import PretrainConfig
 from tests.launch.scripts import AWKWARD, commands, refusal, run_script
 from tests.processes import BIN, REPO
 
@@ -15,9 +16,7 @@ TRAINER = str(REPO / "run_pretraining.py")
 
 
 def parse(arguments):
-    _, flags = load_command("pretrain")
-    flags.parse(arguments)
-    return flags
+    return SimpleNamespace(**PretrainConfig.from_flags(arguments).flat())
 
 
 def runs(name, *arguments, **options):
@@ -112,9 +111,8 @@ def test_further_flags_win_and_empty_arguments_keep_their_defaults():
 
 def test_only_fp32_turns_tf32_off():
     for precision in ("fp32", "tf32"):
-        (command,) = commands(ADAM, "", "", "", precision)
-        assert ("NVIDIA_TF32_OVERRIDE=0" in command) == (precision == "fp32")
-        assert not runs(ADAM, "", "", "", precision)[0].use_fp16
+        (flags,) = runs(ADAM, "", "", "", precision)
+        assert (flags.use_tf32, flags.use_fp16) == (precision == "tf32", False)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +126,11 @@ def test_only_fp32_turns_tf32_off():
         ),
         (4, {"LAUNCHER": "mpirun"}, "mpirun -np 4 -H localhost:4 --bind-to none"),
         (4, {"LAUNCHER": "srun"}, "srun --ntasks=4 --mpi=pmix --kill-on-bad-exit=1 "),
+        (
+            4,
+            {"LAUNCHER": "srun", "SLURM_GPUS_PER_TASK": 1},
+            "srun --ntasks=4 --mpi=pmix --kill-on-bad-exit=1 --gpu-bind=none ",
+        ),
     ],
 )
 def test_launchers(gpus, variables, launcher):

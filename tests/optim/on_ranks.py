@@ -6,8 +6,11 @@ from pathlib import Path
 
 import horovod.tensorflow as hvd
 import numpy as np
+import tensorflow as tf
 
-from tests.optim.linear import one_tensor, received
+from bert_recipe.optim.reduction import BUCKET_VALUES, plan_buckets
+from optimization import create_optimizer
+from tests.optim.linear import linear_loss, one_tensor, received
 
 
 def overflow_on_one_rank(post):
@@ -37,12 +40,27 @@ def mean_of(gradient, steps=1, **options):
     return [train_op.wire_dtype.name, float(received(train_op)[0])]
 
 
+def several_buckets():
+    """The second tensor fills a bucket, so the three go in three. Each value's mean is known."""
+    sizes = 5, BUCKET_VALUES, 7
+    variables = [tf.Variable(tf.zeros(size), name=f"kernel_{size}") for size in sizes]
+    means = [np.arange(size, dtype=np.float32) % 1000 + size % 10 for size in sizes]
+    options = {"beta_1": 0.0, "clip_norm": None, "allreduce_post_accumulation": True}
+    train_op = create_optimizer(linear_loss(variables), 0.1, 10, 0, hvd, variables=variables, **options)
+    train_op(*(mean + 2 * hvd.rank() - 1 for mean in means))
+    errors = [
+        float(abs(one.m.numpy() - mean).max()) for one, mean in zip(train_op.parameters, means, strict=True)
+    ]
+    return {"buckets": len(plan_buckets(sizes)), "errors": errors}
+
+
 if __name__ == "__main__":
     hvd.init()
     uneven = 1 + 2**-15 * hvd.rank()
     results = {
         "overflow, reduced each time": overflow_on_one_rank(post=False),
         "overflow, reduced once": overflow_on_one_rank(post=True),
+        "several buckets": several_buckets(),
         "large": mean_of(40000.0, use_fp16=True, init_loss_scale=1),
         "small": mean_of(1e-8, use_fp16=True, init_loss_scale=2**16),
         "small, long window": mean_of(1e-8, steps=128, use_fp16=True, init_loss_scale=2**16),

@@ -40,3 +40,7 @@ def test_the_wire_type_decides_the_rounding(seen):
     assert seen["default"] == ["float32", 1 + 2**-16]
     assert seen["float64"] == ["float64", 1 + 2**-16]
     assert seen["float16"] == ["float16", 1]
+
+
+def test_gradients_that_take_several_buckets_come_back_to_their_own_tensors(seen):
+    assert seen["several buckets"] == {"buckets": 3, "errors": [0, 0, 0]}

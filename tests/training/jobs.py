@@ -1,7 +1,7 @@
 """Runs the jobs of `FOLDER/jobs.json` in turn on each rank, because starting ranks takes seconds.
 
 A job has `argv`, and may have `argv_on_others` for all ranks but 0, and a `mishap` that strikes the last rank
-before its `at`th micro-batch: the name of a signal, "raise", "hang" or "drift".
+before its `at`th micro-batch: the name of a signal, "raise", "hang", "drift" or "last bit".
 """
 
 import contextlib
@@ -13,9 +13,10 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
+
 from bert_recipe import UserError
-from bert_recipe.cli import console
-from bert_recipe.cli.main import run_command
+from bert_recipe.cli.main import run_command, show_log
 from bert_recipe.distributed.launcher import placement
 
 
@@ -27,7 +28,10 @@ def strike(mishap, train_op):
         time.sleep(3600)
     elif mishap == "drift":
         moment = train_op.parameters[0].v
-        moment.assign(moment + 1e-9)
+        moment.assign(moment + 1)
+    elif mishap == "last bit":
+        weight = train_op.parameters[0].master
+        weight.assign(np.nextafter(weight.numpy(), np.float32(1)))
     else:
         os.kill(os.getpid(), signal.Signals[mishap])
 
@@ -39,14 +43,14 @@ def with_mishap(mishap, at):
 
     create, keys = Stepper.__init__, []
 
-    def create_unlucky(stepper, train_op, *arguments):
-        create(stepper, train_op, *arguments)
+    def create_unlucky(stepper, run, *arguments):
+        create(stepper, run, *arguments)
         accumulate = stepper._accumulate
 
         def unlucky(batch, key, *rest, **options):
             keys.append(key.tobytes())
             if len(keys) == at:
-                strike(mishap, train_op)
+                strike(mishap, run.train_op)
             return accumulate(batch, key, *rest, **options)
 
         stepper._accumulate = unlucky
@@ -66,7 +70,7 @@ def run(job, rank, size):
 
 
 if __name__ == "__main__":
-    console.configure()
+    show_log()
     folder, (_, rank, size) = Path(sys.argv[1]), placement()
     (folder / f"pid-{rank}").write_text(str(os.getpid()))
     errors = {

@@ -1,6 +1,8 @@
 """Runs the trainer, here or on ranks, and reads what it leaves behind."""
 
+import contextlib
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +10,8 @@ import tensorflow as tf
 
 from benchmarks.launching import log_entries
 from bert_recipe.cli.main import run_command
+from bert_recipe.data.batch import Packer
+from bert_recipe.model.bundle import Bundle
 from tests import processes, synthetic
 
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
@@ -28,7 +32,7 @@ def toy_run(folder, counts=(40, 7, 22), **model):
 
 
 def as_argv(output_dir, **flags):
-    flags = {"output_dir": output_dir, "max_batch_shapes": 1, **flags}
+    flags = {"output_dir": output_dir, "max_batch_shapes": 1, "use_tf32": False, **flags}
     return [f"--{name}={value}" for name, value in flags.items() if value is not None]
 
 
@@ -47,6 +51,20 @@ def pretrain_on_ranks(ranks, folder, jobs):
     return {name: [errors[name] for errors in by_rank] for name in jobs}, output
 
 
+@contextlib.contextmanager
+def recording_shapes():
+    """Yields the set of the sizes of the token buffers that this process lays out."""
+    assemble, sizes = Packer.assemble, set()
+
+    def recording(*arguments):
+        batch = assemble(*arguments)
+        sizes.add(len(batch.token_ids))
+        return batch
+
+    with mock.patch.object(Packer, "assemble", recording):
+        yield sizes
+
+
 def logged(output_dir, name):
     return [entry["data"][name] for entry in log_entries(output_dir) if entry["step"] != []]
 
@@ -61,6 +79,9 @@ def saved_steps(output_dir):
 
 
 def tensors(output_dir, step=None):
+    if "[" in str(output_dir):  # TensorFlow's own functions would take it for a pattern.
+        stored = Bundle(f"{output_dir}/model.ckpt-{step or saved_steps(output_dir)[-1]}")
+        return {name: stored[name] for name in stored.shapes}
     prefix = f"{output_dir}/model.ckpt-{step}" if step else tf.train.latest_checkpoint(output_dir)
     reader = tf.train.load_checkpoint(prefix)
     return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from bert_recipe import UserError, files
 from bert_recipe.model.bundle import write_bundle
-from bert_recipe.training.checkpoints import CheckpointFolder
+from bert_recipe.training.storage import Storage
 from tests import synthetic
 from tests.training import runs
 
@@ -111,16 +111,19 @@ def test_a_second_job_is_refused_until_the_first_is_killed(flags, run):
 
 
 def test_the_lock_is_exclusive(tmp_path):
-    first = CheckpointFolder(str(tmp_path), 1)
-    first.lock()
-    with pytest.raises(UserError, match=f"process {os.getpid()}"):
-        CheckpointFolder(str(tmp_path), 1).lock()
-    first.close()
+    with Storage(str(tmp_path), 1) as first:
+        first.lock()
+        with pytest.raises(UserError, match=f"process {os.getpid()}"):
+            Storage(str(tmp_path), 1).lock()
 
 
 def test_a_changed_run_is_named_and_refused_unless_allowed(flags, run, tmp_path):
     for change, message in [
         ({"train_batch_size": 4}, "the global batch size was 2 and is now 4"),
+        ({"beta_2": 0.98}, "--beta_2 was 0.999 and is now 0.98"),
+        ({"weight_decay_rate": 0}, "--weight_decay_rate was 0.01 and is now 0.0"),
+        ({"clip_norm": 2}, "--clip_norm was 1.0 and is now 2.0"),
+        ({"num_warmup_steps": 1}, "--num_warmup_steps was 2 and is now 1"),
         ({"seed": 1}, "--seed was 12345 and is now 1"),
         (
             {"input_files_dir": synthetic.write_records(tmp_path / "other", (40, 7, 22), seed=1)},
@@ -137,6 +140,20 @@ def test_a_changed_run_is_named_and_refused_unless_allowed(flags, run, tmp_path)
     wider = synthetic.write_config(tmp_path / "c.json", hidden_size=32)
     with pytest.raises(UserError, match=r"has shape \[.*16.*\] for .* needs shape \[.*32.*\]"):
         runs.pretrain(run, **flags | {"bert_config_file": wider}, allow_changed_run=True)
+
+
+def test_a_new_length_or_rate_is_named_and_a_spelt_out_default_is_no_change(flags, run, caplog):
+    runs.pretrain(run, **flags, dry_run=True, bias_correction=True, decay_power=0.5, display_loss_steps=7)
+    assert "has changed" not in caplog.text
+    runs.pretrain(
+        run, **flags | {"num_train_steps": 40, "num_warmup_steps": 4, "learning_rate": 1}, dry_run=True
+    )
+    for change in (
+        "steps was 4 and is now 40",
+        "warmup_steps was 2 and is now 4",
+        "rate was 0.01 and is now 1",
+    ):
+        assert change in caplog.text
 
 
 def test_a_newer_format_is_refused(flags, run):

@@ -2,11 +2,12 @@
 
 import os
 import re
+from types import SimpleNamespace
 
 import pytest
 
-from bert_recipe import UserError
-from bert_recipe.cli.main import COMMANDS, load_command, run_command
+from bert_recipe import PretrainConfig, UserError, settings
+from bert_recipe.cli.main import COMMANDS, run_command
 from tests import processes, synthetic
 from tests.training import runs
 
@@ -19,9 +20,7 @@ def flags(tmp_path_factory):
 
 
 def parsed(*argv):
-    _, flags = load_command("pretrain")
-    flags.parse(argv)
-    return flags
+    return SimpleNamespace(**PretrainConfig.from_flags(argv).flat())
 
 
 def test_the_demo_learns_on_two_ranks_in_fp16(tmp_path, monkeypatch):
@@ -42,7 +41,7 @@ def test_the_demo_learns_on_two_ranks_in_fp16(tmp_path, monkeypatch):
 )
 def test_onednn_is_turned_off_only_where_it_is_unused_and_unasked(monkeypatch, flag, chosen, expected):
     monkeypatch.setattr(os, "environ", dict(chosen))
-    monkeypatch.setattr(load_command("pretrain")[0], "run", lambda _: None)
+    monkeypatch.setitem(COMMANDS, "pretrain", COMMANDS["pretrain"]._replace(run=lambda _: None))
     run_command("pretrain", [flag])
     assert os.environ.get(_ONEDNN) == expected
 
@@ -123,11 +122,13 @@ def test_a_flagfile_saved_on_windows(tmp_path):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_path_may_start_at_the_home_folder(command, monkeypatch):
     monkeypatch.setenv("HOME", "/home/me")
-    _, flags = load_command(command)
-    names = [flag.name for group in flags.groups.values() for flag in group]
+    config = COMMANDS[command].config
+    names = [one.name for one in settings.walk(config)]
     paths = [name for name in names if re.search("_(file|dir|path)$|^(init_)?checkpoint$|^text$", name)]
-    flags.parse([f"--{name}=~/a" for name in paths])
-    assert {getattr(flags, name) for name in paths} <= {"/home/me/a", ("/home/me/a",)}
+    assert set(config.parse_flags([f"--{name}=~/a" for name in paths]).values()) <= {
+        "/home/me/a",
+        ("/home/me/a",),
+    }
 
 
 def test_a_comma_separates_paths_unless_it_is_part_of_one(tmp_path):

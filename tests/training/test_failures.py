@@ -48,8 +48,13 @@ def agreed(tmp_path_factory):
     jobs = {
         "cut shard": {"argv": runs.as_argv(folder / "a", **flags | {"input_files_dir": cut})},
         "drift": {
-            "argv": runs.as_argv(folder / "drift", **flags, save_checkpoints_steps=2),
+            "argv": runs.as_argv(folder / "drift", **flags, save_checkpoints_steps=2, keep_checkpoint_max=1),
             "mishap": "drift",
+            "at": 3,
+        },
+        "last bit": {
+            "argv": runs.as_argv(folder / "last bit", **flags, save_checkpoints_steps=2),
+            "mishap": "last bit",
             "at": 3,
         },
         "diverged": {"argv": runs.as_argv(folder / "diverged", **flags | diverging)},
@@ -63,10 +68,19 @@ def test_a_shard_that_only_one_rank_indexes_is_named_by_all(agreed):
     assert re.search(r"part-1.tfrecord is damaged: .* cut short.*On rank 1", agreed[1]["cut shard"])
 
 
-def test_replicas_that_differ_are_not_saved(agreed):
+def test_replicas_that_differ_in_their_last_bits_are_made_equal_and_go_on(agreed):
+    folder, errors, output = agreed
+    assert errors["last bit"] is None
+    assert (
+        output.count("only rounding, so all ranks take rank 0's state") == 1
+    )  # Later saves find them equal.
+    assert runs.saved_steps(folder / "last bit") == [2, 4, 6, 8, 10]
+
+
+def test_a_real_divergence_saves_deletes_nothing_and_stops(agreed):
     folder, errors, _ = agreed
-    assert re.search("Rank 1 no longer has the same .*adam_v as rank 0", errors["drift"])
-    assert runs.saved_steps(folder / "drift") == [2]
+    assert re.search(r"Rank 1's .*adam_v differs from rank 0's .* saved as .*model.ckpt-4", errors["drift"])
+    assert runs.saved_steps(folder / "drift") == [2, 4]
 
 
 def test_endless_nans_stop_at_the_floor_and_name_the_last_checkpoint(agreed):

@@ -10,7 +10,8 @@ _PROGRAM = """
 import psutil
 from bert_recipe.training import heap
 
-heap.keep_freed_memory()
+tuned = heap.keeping_freed_memory()
+tuned.__enter__()
 trimmer, process = heap.Trimmer(), psutil.Process()
 for shape in "aaabaa":
     len(b"x" * 200_000_000)

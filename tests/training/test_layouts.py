@@ -39,9 +39,19 @@ def test_accumulation_without_xla(flags, baseline, tmp_path):
     assert_same_run(runs.pretrain(tmp_path, **flags | {"use_xla": False}, num_accumulation_steps=4), baseline)
 
 
+def test_several_shapes_of_micro_batch(flags, baseline, tmp_path):
+    with runs.recording_shapes() as sizes:
+        runs.pretrain(tmp_path, **flags, num_accumulation_steps=4, max_batch_shapes=3, do_eval=False)
+    assert len(sizes) > 1
+    np.testing.assert_allclose(
+        runs.logged(tmp_path, "grad_norm"), runs.logged(baseline, "grad_norm"), rtol=1e-4
+    )
+    runs.assert_close(tmp_path, baseline)
+
+
 def test_two_ranks(flags, baseline, tmp_path):
     layouts = {
-        "whole": {"train_batch_size": 4, "use_xla": False},
+        "whole": {"train_batch_size": 4, "use_xla": False, "max_batch_shapes": 4},
         "reduced each time": {"num_accumulation_steps": 2, "allreduce_post_accumulation": False},
         "reduced once": {"global_batch_size": 8},
     }

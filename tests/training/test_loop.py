@@ -1,13 +1,16 @@
 """The loop in one process: its logs, its stops, and the weighting of micro-batches."""
 
+import os
 import signal
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
+import bert_recipe
 from benchmarks.launching import log_entries
 from bert_recipe.training.history import read_history
+from bert_recipe.training.storage import Storage
 from tests.training import jobs, runs
 
 
@@ -85,14 +88,28 @@ def test_a_signal_drops_the_open_window(flags, tmp_path, monkeypatch, name):
     assert signal.getsignal(signal.Signals[name]) == handler
 
 
-def test_the_stop_file_and_the_time_limit(flags, tmp_path, caplog):
+def test_a_stop_file_of_an_earlier_job_is_removed_and_a_new_one_obeyed(flags, tmp_path):
+    stop_file = tmp_path / "STOP"
+    stop_file.touch()
+    config = bert_recipe.PretrainConfig.from_flags(runs.as_argv(tmp_path, **flags))
+
+    def ask_at_step_3(update):
+        assert not stop_file.exists()
+        if update.step == 3:
+            stop_file.touch()
+
+    result = bert_recipe.pretrain(config, [ask_at_step_3])
+    assert (result.step, result.stopped_by, runs.saved_steps(tmp_path)) == (3, str(stop_file), [3])
+    assert not stop_file.exists()
+    assert bert_recipe.pretrain(config.replace(max_run_seconds=0))[::3] == (3, "--max_run_seconds")
+
+
+def test_a_stop_asked_for_during_start_up_is_obeyed_though_the_file_was_there(flags, tmp_path, monkeypatch):
     (tmp_path / "STOP").touch()
-    with caplog.at_level("INFO", "bert_recipe"):
-        runs.pretrain(tmp_path, **flags)
-        assert not (tmp_path / "STOP").exists()
-        runs.pretrain(tmp_path, **flags, max_run_seconds=0)
-    assert f"Stopped by {tmp_path}/STOP at step 0" in caplog.text
-    assert "Stopped by --max_run_seconds at step 0" in caplog.text
+    os.utime(tmp_path / "STOP", (0, 0))
+    monkeypatch.setattr(Storage, "lock", lambda _: (tmp_path / "STOP").touch())
+    result = bert_recipe.pretrain(bert_recipe.PretrainConfig.from_flags(runs.as_argv(tmp_path, **flags)))
+    assert (result.step, result.stopped_by) == (0, str(tmp_path / "STOP"))
 
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(flags, tmp_path, caplog):

@@ -5,7 +5,10 @@ import shutil
 import numpy as np
 import pytest
 
-from tests import chaos, synthetic
+from bert_recipe import PretrainConfig
+from bert_recipe.cli.main import run_command
+from bert_recipe.model.bundle import Bundle
+from tests import chaos, processes, synthetic
 from tests.training import runs
 
 # The scale doubles at every update until it overflows, so these runs are full of skips.
@@ -26,8 +29,11 @@ def rewound(run, step, destination):
 )
 def test_one_process(tmp_path, precision, caplog):
     flags = runs.toy_run(tmp_path) | precision | {"num_accumulation_steps": 4, "save_checkpoints_steps": 4}
-    unbroken = runs.pretrain(tmp_path / "unbroken", **flags)
-    resumed = rewound(unbroken, 4, tmp_path / "moved run")
+    flags["max_batch_shapes"] = 4
+    with runs.recording_shapes() as sizes:
+        unbroken = runs.pretrain(tmp_path / "unbroken", **flags)
+    assert len(sizes) > 1
+    resumed = rewound(unbroken, 4, tmp_path / "moved run[1]")
     with (resumed / "bert_dllog.json").open("a") as log:
         log.write('DLLL {"timestamp": "17')
     moved = shutil.move(flags["input_files_dir"], tmp_path / "moved records")
@@ -75,6 +81,21 @@ def test_another_number_of_ranks_keeps_the_examples_and_the_rate(tmp_path):
     rates = runs.logged(tmp_path / "two", "learning_rate")
     assert float(rates[2]) == pytest.approx(2 * 0.01 * np.sqrt(1 - 2 / 10))
     assert runs.logged(alone, "learning_rate")[10:] == rates[4:]
+
+
+def test_the_settings_file_repeats_a_run_on_fewer_ranks_and_from_another_folder(tmp_path):
+    flags = runs.toy_run(tmp_path, **runs.NO_DROPOUT) | {"beta_2": 0.9, "num_accumulation_steps": 2}
+    flags |= {"bert_config_file": "config.json", "input_files_dir": flags["input_files_dir"].name}
+    processes.run(
+        processes.REPO / "run_pretraining.py", *runs.as_argv(" two\nranks", **flags), ranks=2, cwd=tmp_path
+    )
+    first = tmp_path / " two\nranks"
+    run_command("pretrain", [f"--flagfile={first}/settings.flags", f"--output_dir={tmp_path}/again"])
+    ours, theirs = (
+        Bundle(f"{run}/model.ckpt-10")["bert/pooler/dense/kernel"] for run in (tmp_path / "again", first)
+    )
+    assert runs.distance(ours, theirs) < 1e-4
+    assert PretrainConfig.from_flags([f"--flagfile={first}/settings.flags"]).output_dir == str(first)
 
 
 def test_kills_at_random_moments(tmp_path):

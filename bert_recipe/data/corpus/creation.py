@@ -79,7 +79,7 @@ def create_records(
     vocabulary.require(UNK, CLS, SEP, MASK)
     vocabulary.check_case(settings.do_lower_case)
     _warn_of_low_prediction_cap(settings)
-    sources = find_sources(corpus.inputs, [*output.paths, *filter(os.path.isfile, [vocabulary.source])])
+    sources = find_sources(corpus.input_file, [*output.paths, *filter(os.path.isfile, [vocabulary.source])])
     try:
         with output.open(vocabulary) as scratch:
             (scratch / "pieces.json").write_text(json.dumps(vocabulary.pieces))

@@ -48,7 +48,7 @@ class Layout(NamedTuple):
 
 def detect_layout(path: str, sample: Sequence[str], corpus: Corpus, may_be_one_document: bool) -> Layout:
     """Fills in what `corpus` leaves on "auto". `sample` is the file's first lines, from one that has text."""
-    name = corpus.layout
+    name: str = corpus.layout
     if name == "auto":
         name = _detect_markup(path, sample) or _detect_plain_text(sample[:_LINES_TO_JUDGE], corpus.language)
     if name in ("wikiextractor", "jsonl"):

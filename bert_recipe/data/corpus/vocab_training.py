@@ -34,7 +34,7 @@ def build_vocab(
     """Trains at most `vocab_size` pieces, and writes them to `output_file` in one step."""
     path = os.fspath(output_file)
     _check_replaceable(path)
-    documents = read_documents(corpus, find_sources(corpus.inputs, [path]), "Counting words")
+    documents = read_documents(corpus, find_sources(corpus.input_file, [path]), "Counting words")
     words = _count_words(documents, BasicTokenizer(do_lower_case))
     if not words:
         raise no_text(corpus)

@@ -23,9 +23,13 @@ def installed_version(distribution: str) -> str | None:
         return None
 
 
-def has_gpu() -> bool:
+def gpu_names() -> list[str]:
     """Asks the driver, because TensorFlow sees no GPU until its CUDA libraries are installed."""
-    return "GPU 0" in _output("nvidia-smi", "-L")
+    return re.findall(r"^GPU \d+: (.*?)(?: \(UUID.*)?$", _output("nvidia-smi", "-L"), re.MULTILINE)
+
+
+def has_gpu() -> bool:
+    return bool(gpu_names())
 
 
 def require_compiler() -> None:

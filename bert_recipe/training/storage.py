@@ -1,8 +1,7 @@
-"""A run's folder of checkpoints: locked, written atomically in the background, and pruned."""
+"""A run's folder: locked, with checkpoints that are written atomically in the background, and pruned."""
 
 import concurrent.futures
-import fcntl
-import glob
+import contextlib
 import logging
 import os
 import re
@@ -10,12 +9,11 @@ import shutil
 import socket
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import tensorflow as tf
 
 from bert_recipe import files
-from bert_recipe.distributed import watchdog
 from bert_recipe.errors import UserError
 from bert_recipe.model import bundle
 
@@ -24,14 +22,14 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
-class CheckpointFolder:
-    """Used by rank 0 alone. A checkpoint exists from the moment its `.index` file does."""
+class Storage:
+    """Used by the chief alone. A checkpoint exists from the moment its `.index` file does."""
 
     def __init__(self, folder: str, keep: int) -> None:
         self._folder = Path(folder)
         self._staging = self._folder / ".staging"
         self._keep = keep
-        self._lock: IO[str] | None = None
+        self._held = contextlib.ExitStack()
         self._damaged: list[int] = []
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
         self._pending: concurrent.futures.Future[None] | None = None
@@ -39,34 +37,28 @@ class CheckpointFolder:
     def prefix(self, step: int) -> str:
         return bundle.prefix_for(str(self._folder), step)
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Lets a save in progress finish, then releases the folder."""
+        self._writer.shutdown()
+        self._held.close()
+
     def lock(self) -> None:
-        """Holds the folder until `close`. If this process is killed, the kernel releases it."""
+        lock_file = self._folder / ".lock"
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            self._lock = open(self._folder / ".lock", "a+")  # noqa: SIM115
-        except OSError as error:
-            raise UserError(f"Cannot write to --output_dir={self._folder}: {error.strerror}.") from None
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            holder = (self._folder / ".lock").read_text(errors="replace") or "another process"
-            raise UserError(
-                f"Another job ({holder}) is using --output_dir={self._folder}. Stop it, "
-                "or choose another folder."
-            ) from None
-        except OSError as error:
-            logger.warning("%s cannot be locked (%s). Run only one job on it.", self._folder, error.strerror)
-        try:
-            self._lock.truncate(0)
-            os.write(self._lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
+            holder = lock_file.read_text(errors="replace") if lock_file.exists() else ""
+            busy = f"Another job ({holder or 'a process'}) is using --output_dir={self._folder}."
+            self._held.enter_context(files.locked(lock_file, f"{busy} Stop it, or choose another folder."))
+            lock_file.write_text(f"process {os.getpid()} on {socket.gethostname()}")
         except OSError as error:
             raise UserError(f"Cannot write to --output_dir={self._folder}: {error.strerror}.") from None
 
-    def close(self) -> None:
-        """Lets a save in progress finish, then releases the folder."""
-        self._writer.shutdown()
-        if self._lock:
-            self._lock.close()
+    def write_files(self, contents: Mapping[str, str]) -> None:
+        for name, content in contents.items():
+            files.write_atomically(self._folder / name, content)
 
     def load_newest(self, load: Callable[[bundle.Bundle], Result]) -> Result | None:
         """Calls `load` on the newest checkpoint that can be read whole. None if the folder has none."""
@@ -96,10 +88,11 @@ class CheckpointFolder:
         if self._damaged:
             self._write_state(bundle.saved_steps(str(self._folder)))
 
-    def save(self, step: int, snapshot: Callable[[], Mapping[str, Any]]) -> None:
-        """Returns once `snapshot` has been taken. At most one snapshot is held at a time."""
+    def save(self, step: int, snapshot: Callable[[], Mapping[str, Any]], *, prune: bool = True) -> str:
+        """Returns the prefix once `snapshot` has been taken. At most one snapshot is held at a time."""
         self.wait()
-        self._pending = self._writer.submit(self._write, step, snapshot())
+        self._pending = self._writer.submit(self._write, step, snapshot(), prune)
+        return self.prefix(step)
 
     def wait(self) -> None:
         """Waits for the save in progress, and raises its error if it failed."""
@@ -107,12 +100,12 @@ class CheckpointFolder:
         if pending:
             pending.result()
 
-    def check(self) -> None:
-        """Raises the error of a save that has failed, without waiting for one that is in progress."""
-        if self._pending and self._pending.done():
-            self.wait()
+    def failure(self) -> str | None:
+        """Why the last save failed, if it has. This does not wait for one that is in progress."""
+        error = self._pending.exception() if self._pending and self._pending.done() else None
+        return str(error) if error else None
 
-    def _write(self, step: int, tensors: Mapping[str, Any]) -> None:
+    def _write(self, step: int, tensors: Mapping[str, Any], prune: bool) -> None:
         try:
             shutil.rmtree(self._staging, ignore_errors=True)
             self._staging.mkdir()
@@ -121,8 +114,7 @@ class CheckpointFolder:
                 files.sync(path)
                 path.replace(self._folder / path.name)
                 files.sync(self._folder)
-                watchdog.beat()
-            self._prune()
+            self._prune(self._keep if prune else 0)
         except (OSError, tf.errors.OpError) as error:
             cause = error.strerror if isinstance(error, OSError) else error.message.rpartition("; ")[2]
             raise UserError(
@@ -132,9 +124,9 @@ class CheckpointFolder:
         finally:
             shutil.rmtree(self._staging, ignore_errors=True)
 
-    def _prune(self) -> None:
+    def _prune(self, keep: int) -> None:
         steps = bundle.saved_steps(str(self._folder))
-        kept = steps[-self._keep :] if self._keep else steps
+        kept = steps[-keep:] if keep else steps
         self._write_state(kept)
         for step in set(steps) - set(kept):
             # The index goes last, so that a prune cut short is finished by the next one.
@@ -142,7 +134,7 @@ class CheckpointFolder:
                 path.unlink()
 
     def _files(self, step: int) -> list[Path]:
-        return [Path(path) for path in glob.glob(f"{glob.escape(self.prefix(step))}.*")]
+        return list(self._folder.glob(f"model.ckpt-{step}.*"))
 
     def _write_state(self, steps: list[int]) -> None:
         """The file that `tf.train.latest_checkpoint` reads. Relative paths let the folder move."""

@@ -1,0 +1,127 @@
+"""The functions behind the commands. Each imports what it needs when it is called, so importing is quick.
+
+Under a launcher, every rank calls the same training function with the same config.
+"""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from bert_recipe.data.corpus.settings import RecordsConfig, VocabConfig
+from bert_recipe.data.manifest import SplitSummary
+from bert_recipe.data.vocabulary import MASK, Vocabulary, load_vocab
+from bert_recipe.errors import UserError
+from bert_recipe.tasks import configs, inputs
+from bert_recipe.training import runtime
+from bert_recipe.training.callbacks import Callbacks, Result
+from bert_recipe.training.config import TrainConfig
+from bert_recipe.training.task import Task
+
+if TYPE_CHECKING:
+    from bert_recipe.model.trained import TrainedModel
+    from bert_recipe.tasks.fill_mask import Candidate
+
+
+def train(task: Task, config: TrainConfig, callbacks: Iterable[Callbacks] = ()) -> Result:
+    """Trains and evaluates a task of your own, or resumes its run."""
+    config = config.with_work_settled(can_evaluate=type(task).evaluate is not Task.evaluate)
+    with runtime.start(config) as started:
+        return _run(task, config, started, callbacks)
+
+
+def pretrain(config: configs.PretrainConfig, callbacks: Iterable[Callbacks] = ()) -> Result:
+    """Pre-trains a model, or resumes its run."""
+    is_unplaced_demo = config.is_demo and not config.output_dir
+    config = config.replace(output_dir=inputs.DEMO_RESULTS) if is_unplaced_demo else config
+    config, sources = inputs.find_records(config)
+    with runtime.start(config) as started, contextlib.ExitStack() as stack:
+        from bert_recipe.tasks import demo, origin, pretraining
+
+        if is_unplaced_demo and not config.dry_run:
+            config = config.replace(output_dir=started.world.on_chief(demo.fresh_folder))
+            started.watch_for_stop_file(config.folder)
+        if config.is_demo:
+            sources = stack.enter_context(demo.records(config, started.world))
+        model, vocabulary = (demo.MODEL, None) if config.is_demo else origin.find_model(config, started.world)
+        task = pretraining.Pretraining(model, vocabulary, sources, config, started.world)
+        return _run(task, config, started, callbacks)
+
+
+def fine_tune(config: configs.FineTuneConfig, callbacks: Iterable[Callbacks] = ()) -> Result:
+    """Trains, evaluates or predicts, for a `ClassifyConfig`, a `SquadConfig` or a `NerConfig`."""
+    settled, paths = inputs.find_labelled_files(config)
+    with runtime.start(settled) as started:
+        from bert_recipe.tasks import classification, origin, question_answering, tagging
+
+        start = origin.find_start(settled, started.world)
+        with started.world.failing_together():
+            task: Task
+            if isinstance(settled, configs.ClassifyConfig):
+                task = classification.Classification(start, settled, paths)
+            elif isinstance(settled, configs.NerConfig):
+                task = tagging.Tagging(start, settled, paths)
+            else:
+                assert isinstance(settled, configs.SquadConfig)
+                task = question_answering.QuestionAnswering(start, settled, paths, bool(config.do_eval))
+                settled = settled.replace(do_eval=task.evaluates_last)
+        return _run(task, settled, started, callbacks)
+
+
+def create_pretraining_data(config: RecordsConfig) -> Mapping[str, SplitSummary]:
+    """Writes records, and returns what each split holds."""
+    from bert_recipe.data.corpus import creation, output
+
+    folder, vocabulary = config.output_dir, load_vocab(config.vocab_file)
+    target = (
+        output.RecordFolder(folder, config.eval_fraction)
+        if folder
+        else output.RecordFiles(config.output_file)
+    )
+    return creation.create_records(config.corpus, vocabulary, config.records, target, config.num_workers)
+
+
+def build_vocab(config: VocabConfig) -> Vocabulary:
+    from bert_recipe.data.corpus import vocab_training
+
+    return vocab_training.build_vocab(
+        config.corpus, config.output_file, config.vocab_size, config.do_lower_case, config.min_frequency
+    )
+
+
+def export(config: configs.ExportConfig) -> None:
+    from bert_recipe.model.export import export as write
+
+    overrides = {"config_file": config.bert_config_file, "vocab_file": config.vocab_file}
+    write(
+        config.checkpoint, config.output_dir, config.format, do_lower_case=config.do_lower_case, **overrides
+    )
+
+
+def extract_features(config: configs.FeaturesConfig) -> None:
+    from bert_recipe.tasks import features
+
+    features.extract_features(_load(config), config)
+
+
+def fill_mask(config: configs.FillMaskConfig) -> list[list[list["Candidate"]]]:
+    """The likeliest pieces for each gap of each sentence."""
+    if not config.sentences:
+        raise UserError(f'Give one or more sentences, such as "Paris is the {MASK} of France."')
+    for sentence in (sentence for sentence in config.sentences if MASK not in sentence):
+        raise UserError(f"{sentence!r} has no {MASK}. Put each sentence in quotes, with {MASK} for a gap.")
+    from bert_recipe.tasks.fill_mask import fill_mask as fill
+
+    model = _load(config)
+    return [fill(model, sentence, config.top_k) for sentence in config.sentences]
+
+
+def _run(task: Task, config: TrainConfig, started: runtime.Runtime, callbacks: Iterable[Callbacks]) -> Result:
+    from bert_recipe.training.trainer import run_task
+
+    return run_task(task, config, started, callbacks)
+
+
+def _load(config: configs.TrainedModelConfig) -> "TrainedModel":
+    from bert_recipe.model.trained import TrainedModel
+
+    return TrainedModel(config.checkpoint, config.bert_config_file, config.vocab_file, config.do_lower_case)

@@ -1,0 +1,124 @@
+"""The commands that print or install something, and so have no function in the Python API."""
+
+import logging
+import os
+
+from bert_recipe import api, files
+from bert_recipe.data.manifest import SPLIT_NAMES
+from bert_recipe.data.vocabulary import load_vocab
+from bert_recipe.distributed.diagnosis import examine
+from bert_recipe.errors import UserError
+from bert_recipe.settings import Settings, path, paths, setting
+from bert_recipe.tasks.configs import FillMaskConfig
+from bert_recipe.training.history import read_history
+
+logger = logging.getLogger(__name__)
+
+
+def fill_mask(config: FillMaskConfig) -> None:
+    filled = zip(config.sentences, api.fill_mask(config), strict=True)
+    from bert_recipe.tasks.fill_mask import describe
+
+    print("\n\n".join(describe(sentence, gaps) for sentence, gaps in filled))
+
+
+class InspectConfig(Settings):
+    """Describes a set of records, shows a few of them, and verifies every checksum."""
+
+    ARGUMENTS = "sources"
+
+    sources: tuple[str, ...] = ()
+    input_file: tuple[str, ...] = setting(
+        "Files, folders or patterns, also as arguments.", default=(), parse=paths
+    )
+    vocab_file: str | None = setting(
+        "Shows examples as text. Default: the records' own.", default=None, parse=path
+    )
+    num_examples: int = setting("How many records to show.", default=3, minimum=0)
+
+
+def inspect(config: InspectConfig) -> None:
+    from bert_recipe.data.inspection import describe_records
+
+    if not (sources := [*config.sources, *config.input_file]):
+        raise UserError("Name the records to inspect, as in: bert-recipe inspect records")
+    vocabulary = load_vocab(config.vocab_file) if config.vocab_file else None
+    # The folder that create-pretraining-data wrote stands for its splits, each described by itself.
+    splits = [os.path.join(sources[0], name) for name in SPLIT_NAMES] if len(sources) == 1 else []
+    for number, record_set in enumerate([[split] for split in splits if os.path.isdir(split)] or [sources]):
+        print(("\n" if number else "") + describe_records(record_set, vocabulary, config.num_examples))
+
+
+class ReportConfig(Settings):
+    """Draws the loss, accuracy, learning rate, gradient norm, loss scale and throughput of runs.
+
+    Each argument is an output folder or a DLLogger file, ours or NVIDIA's, finished or still running.
+    """
+
+    ARGUMENTS = "runs"
+
+    runs: tuple[str, ...] = ()
+    output_file: str | None = setting(
+        "A .png, .svg or .pdf. Default: report.png in the first run's folder.", default=None, parse=path
+    )
+
+
+def report(config: ReportConfig) -> None:
+    if not config.runs:
+        raise UserError("Name at least one run: bert-recipe report RUN...")
+    folder = config.runs[0] if os.path.isdir(config.runs[0]) else os.path.dirname(config.runs[0])
+    target = config.output_file or os.path.join(folder, "report.png")
+    if (file_format := os.path.splitext(target)[1][1:].lower()) not in ("png", "svg", "pdf"):
+        raise UserError(f"--output_file={target} must end in .png, .svg or .pdf.")
+    histories = [read_history(name) for name in config.runs]
+    from bert_recipe.training.plot import draw
+
+    files.write_atomically(target, draw(histories, file_format))
+    logger.info("Wrote %s.", target)
+
+
+class InstallConfig(Settings):
+    """Builds Horovod for the installed TensorFlow, and installs it into this Python environment.
+
+    The source is downloaded with pip, checked against its hash, patched and compiled. The wheel is kept in
+    ~/.cache/bert-recipe, or in $BERT_RECIPE_CACHE, so each variant is compiled once. CC and CXX choose the
+    compiler, and CUDA_HOME the CUDA toolkit.
+    """
+
+    gpu: bool | None = setting(
+        "Install tensorflow[and-cuda] and build with NCCL, which needs nvcc from CUDA 12. "
+        "Default: on if the installed build has NCCL, or this machine has a GPU and that nvcc.",
+        default=None,
+    )
+    mpi: bool | None = setting(
+        "Add MPI, for mpirun and srun, which needs mpicxx. Default: on if the installed build has MPI.",
+        default=None,
+    )
+    rebuild: bool = setting("Compile even if this variant is installed or cached.", default=False)
+
+
+def install_horovod(config: InstallConfig) -> None:
+    from bert_recipe.distributed.install import installer
+
+    installer.install_horovod(config.gpu, config.mpi, config.rebuild)
+
+
+class DoctorConfig(Settings):
+    """Checks TensorFlow, the GPUs and Horovod, tries an allreduce, and says how to mend each problem.
+
+    The exit status is 1 if there is a problem.
+    """
+
+    allreduce: bool = setting("Start 2 ranks here over each of Gloo and MPI that is built.", default=True)
+    require_gpu: bool = setting("Count it as a problem if TensorFlow finds no GPU.", default=False)
+
+
+def doctor(config: DoctorConfig) -> None:
+    problems = []
+    for finding in examine(config.allreduce, config.require_gpu):
+        lines = finding.text.splitlines() + ([f"To mend it: {finding.remedy}"] if finding.remedy else [])
+        heading = f"{'PROBLEM' if finding.remedy else 'ok':<9}{finding.subject:<16}"
+        print(heading + f"\n{'':<{len(heading)}}".join(lines), flush=True)
+        problems += [finding.subject] if finding.remedy else []
+    if problems:
+        raise UserError(f"Found a problem with: {', '.join(problems)}.")

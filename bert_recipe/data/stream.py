@@ -1,0 +1,61 @@
+"""Training data as the loop sees it: an endless stream, from which each rank takes its share."""
+
+import abc
+from typing import NamedTuple
+
+from bert_recipe.data.batch import Packer
+from bert_recipe.data.dataset import Dataset, Example
+from bert_recipe.data.order import ShuffledOrder
+
+# Shapes are fitted to this many shares from the start of the stream, or to about this many examples.
+_SAMPLE_SHARES = 64
+_SAMPLE_EXAMPLES = 4096
+
+
+class Cursor(NamedTuple):
+    """How much of a stream has been used, by updates and by skipped batches."""
+
+    batches: int = 0
+    examples: int = 0
+
+
+class Stream(abc.ABC):
+    """A global batch depends only on the cursor and the batch size, so resuming replays nothing."""
+
+    max_length: int
+    max_positions: int
+    epoch_size: int  # Examples in one pass over the data.
+    identity: str  # Changes with the contents, and not with where they are stored.
+
+    @abc.abstractmethod
+    def share(self, cursor: Cursor, batch_size: int, rank: int, ranks: int) -> list[Example]:
+        """One rank's part of the global batch of `batch_size` examples that starts at `cursor`."""
+
+    def packer(self, batch_size: int, ranks: int, micro_batch_size: int, max_shapes: int | None) -> Packer:
+        """What lays a share out in micro-batches. With no `max_shapes`, each example is padded."""
+        padded = Packer.padded(self.max_length, self.max_positions, micro_batch_size)
+        count = max(1, min(_SAMPLE_SHARES, _SAMPLE_EXAMPLES * ranks // batch_size))
+        # The sample also finds most faults of the data before the first update.
+        samples = [
+            self.share(Cursor(n // ranks, n // ranks * batch_size), batch_size, n % ranks, ranks)
+            for n in range(count)
+        ]
+        return padded.fitted(samples, max_shapes) if max_shapes else padded
+
+    def describe(self, examples_to_draw: int) -> str:
+        epochs = examples_to_draw / self.epoch_size
+        return f"{self.epoch_size:,} examples of up to {self.max_length} tokens, {epochs:,.2f} epochs"
+
+
+class ShuffledStream(Stream):
+    """A dataset in a new order for each epoch. Each rank takes one contiguous slice of a global batch."""
+
+    def __init__(self, data: Dataset, seed: int) -> None:
+        self._data, self._order = data, ShuffledOrder(len(data), seed)
+        self.max_length, self.max_positions, self.epoch_size = data.max_length, data.max_positions, len(data)
+        self.identity = f"{len(data):,} examples with digest {data.fingerprint}"
+
+    def share(self, cursor: Cursor, batch_size: int, rank: int, ranks: int) -> list[Example]:
+        size = batch_size // ranks
+        drawn = self._order.span(cursor.examples + rank * size, size)
+        return [self._data.read(index, epoch) for index, epoch in drawn]

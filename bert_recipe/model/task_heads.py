@@ -1,1 +1,0 @@
-from bert_recipe.model.heads import FineTuningModel as BertForFineTuning  # noqa: F401

@@ -1,0 +1,286 @@
+"""A setting is declared once, as a field of a frozen dataclass.
+
+Its flag, its checks, its line in the help and its part in the resume check all follow from that field.
+"""
+
+import dataclasses
+import json
+import logging
+import math
+import operator
+import os
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple, Self, dataclass_transform, get_args, get_origin
+
+from absl import flags
+
+from bert_recipe import files
+from bert_recipe.errors import UserError, suggestion
+
+logger = logging.getLogger(__name__)
+
+# What resuming does when the setting differs from the checkpoint's. None: it does not decide the result.
+OnChange = Literal["refuse", "warn"] | None
+
+
+class Setting(NamedTuple):
+    name: str
+    kind: Any  # The field's type, without None.
+    default: Any  # `dataclasses.MISSING` if the setting is required.
+    value: Any
+    group: str
+    help: str
+    minimum: float = -math.inf
+    maximum: float = math.inf
+    parse: Callable[[Any], Any] | None = None  # Takes a flag's text or a finished value. Raises ValueError.
+    on_change: OnChange = None
+    alias: str | None = None
+
+    def checked(self) -> Any:
+        try:
+            value = self.parse(self.value) if self.parse else _as_type(self.kind, self.value)
+            if self.kind in (int, float) and not self.minimum <= value <= self.maximum:
+                bound = f"least {self.minimum:g}" if value < self.minimum else f"most {self.maximum:g}"
+                raise ValueError(f"must be at {bound}")
+        except (ValueError, TypeError) as error:
+            raise UserError(f"--{self.name}={self.value}: {error}.") from None
+        return value
+
+    def describe(self) -> tuple[str, str]:
+        """How the flag is written, with its default, and what it does."""
+        spelling, text = f"--[no]{self.name}" if self.kind is bool else f"--{self.name}", self.help
+        if get_origin(self.kind) is Literal:
+            text += f" One of: {', '.join(get_args(self.kind))}."
+        if self.default is dataclasses.MISSING:
+            text += " Required."
+        elif self.kind is bool and self.default is not None:
+            text += f" Default: {'on' if self.default else 'off'}."
+        elif self.default not in (None, ()):
+            spelling += f"={_as_text(self.default)}"
+        return spelling, text + (f" Also written --{self.alias}." if self.alias else "")
+
+
+def setting(help: str, *, default: Any = dataclasses.MISSING, kw_only: bool = True, **details: Any) -> Any:
+    """Declares a field. `details` are the optional fields of `Setting`."""
+    return dataclasses.field(default=default, kw_only=kw_only, metadata={"help": help, **details})
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(setting,))
+class Settings:
+    """Each subclass is a frozen dataclass. A field is a `setting`, or a group: another `Settings`.
+
+    Flags ignore the nesting, so `optimizer.beta_1` is `--beta_1`. A group's docstring is its heading.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    ARGUMENTS: ClassVar[str | None] = None  # The field that takes the words which are not flags.
+    # Flags of other recipes that mean nothing here. They are accepted with a warning.
+    IGNORED_SWITCHES: ClassVar[str] = ""
+    IGNORED_FLAGS: ClassVar[str] = ""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if _is_group(field) and not isinstance(value, _kind(field)):
+                raise UserError(f"{field.name} must be a {_kind(field).__name__}, not {value!r}.")
+            if "help" in field.metadata and not (value is None and field.default is None):
+                declared = Setting(field.name, _kind(field), field.default, value, "", **field.metadata)
+                object.__setattr__(self, field.name, declared.checked())
+
+    @classmethod
+    def from_flags(cls, argv: Sequence[str]) -> Self:
+        given = cls.parse_flags(argv)
+        return _build(cls, None, cls.implied_by(given) | given)
+
+    @classmethod
+    def implied_by(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Defaults that depend on which flags were given."""
+        return {}
+
+    @classmethod
+    def parse_flags(cls, argv: Sequence[str]) -> dict[str, Any]:
+        """The checked values of the flags that `argv` gives, by name."""
+        parser, declared = flags.FlagValues(), {one.name: one for one in walk(cls)}
+        parser.set_gnu_getopt()
+        switches, ignored = cls.IGNORED_SWITCHES.split(), cls.IGNORED_FLAGS.split()
+        for name in (*declared, *switches, *ignored):
+            is_switch = declared[name].kind is bool if name in declared else name in switches
+            (flags.DEFINE_boolean if is_switch else flags.DEFINE_string)(name, None, "", flag_values=parser)
+            if name in declared and (alias := declared[name].alias):
+                flags.DEFINE_alias(alias, name, flag_values=parser)
+        try:
+            words = parser(["", *_expand_flagfiles(argv)])[1:]
+        except flags.UnrecognizedFlagError as error:
+            nearest = suggestion(error.flagname, parser, "--")
+            raise UserError(f"Unknown flag --{error.flagname}.{nearest or ' See --help.'}") from None
+        except flags.Error as error:
+            raise UserError(str(error).removeprefix("flag ")) from None
+        if words and not cls.ARGUMENTS:
+            raise UserError(f"Unexpected argument {words[0]!r}. Write flags as --name=value.")
+        for name in (name for name in switches + ignored if parser[name].present):
+            logger.warning("--%s has no meaning here and is ignored.", name)
+        given = (one._replace(value=parser[name].value) for name, one in declared.items())
+        values = {one.name: one.checked() for one in given if one.value is not None}
+        return values | ({cls.ARGUMENTS: tuple(words)} if cls.ARGUMENTS and words else {})
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting's value by its flag's name."""
+        return {one.name: one.value for one in walk(self)}
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other values, each named as its flag is, whichever group it is in."""
+        known = self.flat()
+        for name in changes.keys() - known.keys():
+            raise UserError(f"{type(self).__name__} has no setting {name}.{suggestion(name, known)}")
+        return _build(type(self), self, changes)
+
+    def to_flags(self) -> list[str]:
+        """What `from_flags` turns back into this config."""
+        return [
+            f"--{'' if value else 'no'}{name}" if isinstance(value, bool) else f"--{name}={_as_text(value)}"
+            for name, value in self.flat().items()
+            if value is not None
+        ]
+
+    def to_flagfile(self) -> str:
+        """A flag a line. One that a line could not hold as it is becomes a JSON string."""
+        lines = (w if w.isprintable() and w == w.strip() else json.dumps(w) for w in self.to_flags())
+        return "".join(f"{line}\n" for line in lines)
+
+
+def walk(config: Settings | type[Settings], defaults: Any = None) -> Iterator[Setting]:
+    """The settings of a config or of its class. A group's default instance gives that group's defaults."""
+    heading = (config.__doc__ or "").partition("\n")[0].rstrip(".") if defaults else "General"
+    for field in dataclasses.fields(config):
+        default = getattr(defaults, field.name, field.default)
+        value = default if isinstance(config, type) else getattr(config, field.name)
+        if _is_group(field):
+            kind = _kind(field)
+            yield from walk(*(one if isinstance(one, kind) else kind for one in (value, default)))
+        elif "help" in field.metadata:
+            yield Setting(field.name, _kind(field), default, value, heading, **field.metadata)
+
+
+def _kind(field: dataclasses.Field[Any]) -> Any:
+    return get_args(field.type)[0] if types.NoneType in get_args(field.type) else field.type
+
+
+def _is_group(field: dataclasses.Field[Any]) -> bool:
+    return Settings in getattr(field.type, "__mro__", ())
+
+
+def _is_required(field: dataclasses.Field[Any]) -> bool:
+    return field.default is dataclasses.MISSING
+
+
+def _build(cls: Any, base: Settings | None, values: Mapping[str, Any]) -> Any:
+    """An instance of `cls` that has `values` where they name one of its settings, and `base`'s elsewhere."""
+    chosen = {}
+    for field in dataclasses.fields(cls):
+        value = getattr(base, field.name, field.default)
+        if _is_group(field):
+            chosen[field.name] = _build(field.type, value if isinstance(value, Settings) else None, values)
+        elif (value := values.get(field.name, value)) in (dataclasses.MISSING, "", ()) and _is_required(
+            field
+        ):
+            raise UserError(f"Missing --{field.name}. See --help.")
+        else:
+            chosen[field.name] = value
+    return cls(**chosen)
+
+
+def _as_type(kind: Any, value: Any) -> Any:
+    if get_origin(kind) is Literal:
+        if str(value).lower() not in get_args(kind):
+            raise ValueError(f"the choices are {', '.join(get_args(kind))}")
+        return str(value).lower()
+    if get_origin(kind) is tuple:
+        return tuple(_as_type(get_args(kind)[0], item) for item in _items(value))
+    if kind is int:
+        return flags.IntegerParser().parse(value) if isinstance(value, str) else operator.index(value)
+    if kind is float:
+        if not math.isfinite(float(value)):
+            raise ValueError("expected a finite number")
+        return float(value)
+    if not isinstance(value, kind):
+        raise TypeError(f"expected a {kind.__name__}")
+    return value
+
+
+def _as_text(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+def _items(value: Any) -> Sequence[Any]:
+    return list(filter(None, map(str.strip, value.split(",")))) if isinstance(value, str) else value
+
+
+def path(value: str | os.PathLike[str]) -> str:
+    """Expands a leading ~, which a shell leaves alone in --name=~/folder."""
+    return os.path.expanduser(value)
+
+
+def paths(value: Any) -> tuple[str, ...]:
+    """Several paths with commas between them. A path that exists may have commas of its own."""
+    is_one = isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.exists(path(value)))
+    return tuple(map(path, [value] if is_one else _items(value)))
+
+
+def model_config(value: str | os.PathLike[str]) -> str:
+    return _or_packaged(path(value), "bert_{}.json", "{}.json")
+
+
+PATH_PARSERS = (path, paths, model_config)
+
+
+def _or_packaged(name: str, *spellings: str) -> str:
+    """`name` if there is such a file, or else the packaged config that it names, such as `base`."""
+    if os.path.isfile(name):
+        return name
+    package = Path(__file__).parent  # A wheel has the configs inside it, and a checkout beside it.
+    candidates = (
+        os.path.join(folder, "configs", spelling.format(name.removeprefix("configs/")))
+        for folder in (package, package.parent)
+        for spelling in (*spellings, "{}")
+    )
+    return next(filter(os.path.isfile, candidates), name)
+
+
+def encoding_setting() -> Any:
+    def parse(name: str) -> str:
+        try:
+            "a".encode(name)
+        except LookupError:
+            raise ValueError("expected an encoding, such as cp1252, gb18030 or shift_jis") from None
+        return name
+
+    return setting("For files that are not Unicode, such as cp1252.", default="utf-8", parse=parse)
+
+
+def _expand_flagfiles(argv: Sequence[str], parents: tuple[str, ...] = ()) -> list[str]:
+    """Inlines each `--flagfile`. absl's reader knows neither byte-order marks nor the packaged files."""
+    expanded = []
+    words = iter(argv)
+    for word in words:
+        flag, equals, name = word.partition("=")
+        if flag not in ("--flagfile", "-flagfile"):
+            expanded.append(word)
+            continue
+        if not (name := path(name if equals else next(words, ""))):
+            raise UserError("--flagfile needs a path.")
+        beside = os.path.join(os.path.dirname(parents[-1]), name) if parents else name
+        name = next(
+            filter(os.path.isfile, (name, beside)), _or_packaged(name, "{}.flags", "presets/{}.flags")
+        )
+        if os.path.realpath(name) in parents:
+            raise UserError(f"The flagfile {name} includes itself.")
+        lines = [line.strip() for line in files.read_text(name).split("\n")]
+        lines = [files.parse_json(line, name) if line.startswith('"') else line for line in lines]
+        kept = [line for line in lines if line and not line.startswith(("#", "//"))]
+        expanded += _expand_flagfiles(kept, (*parents, os.path.realpath(name)))
+    return expanded

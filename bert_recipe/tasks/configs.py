@@ -1,0 +1,223 @@
+"""The settings of pre-training, of the fine-tuning tasks, and of the tools that use a trained model."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from bert_recipe.data.labelled.texts import TASK_NAMES
+from bert_recipe.settings import Settings, encoding_setting, model_config, path, paths, setting
+from bert_recipe.training.config import (
+    BatchSettings,
+    EncoderTrainConfig,
+    OptimizerSettings,
+    ScheduleSettings,
+)
+
+_SOURCES = {"bert_config_file", "init_checkpoint", "input_files_dir", "input_file", "eval_files_dir"}
+
+
+class DataSettings(Settings):
+    """Data."""
+
+    input_files_dir: tuple[str, ...] = setting(
+        "Folders of training records, separated by commas.", default=(), parse=paths
+    )
+    input_file: tuple[str, ...] = setting("Training records as files or patterns.", default=(), parse=paths)
+    eval_files_dir: tuple[str, ...] = setting(
+        "Folders, files or patterns of held-out records.", default=(), parse=paths
+    )
+    max_eval_steps: int = setting(
+        "Evaluate this many x --eval_batch_size examples. 0 takes all.", default=100, minimum=0
+    )
+    max_seq_length: int | None = setting("Read from records, and checked if given.", default=None, minimum=1)
+    max_predictions_per_seq: int | None = setting("Likewise.", default=None, minimum=1)
+    dynamic_masking: bool = setting("Mask each example afresh in each epoch.", default=False)
+    masked_lm_prob: float | None = setting(
+        "For --dynamic_masking. Default: the manifest's, or 0.15.", default=None, minimum=0, maximum=1
+    )
+    do_whole_word_mask: bool | None = setting(
+        "For --dynamic_masking. Default: the manifest's, or off.", default=None
+    )
+
+
+class PretrainConfig(EncoderTrainConfig):
+    """Pre-trains BERT on records, on one process or on Horovod's ranks. Rerun the same command to resume.
+
+    With no model and no data given, it runs a small demo.
+    """
+
+    data: DataSettings = DataSettings()
+
+    @property
+    def is_demo(self) -> bool:
+        return not any(map(self.flat().get, _SOURCES))
+
+    @classmethod
+    def implied_by(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        if any(map(given.get, _SOURCES)):
+            return {}
+        return {
+            "train_batch_size": 16,
+            "learning_rate": 1e-2,
+            "scale_learning_rate": False,
+            "display_loss_steps": 20,
+            "max_batch_shapes": 1,
+            "max_eval_steps": 32,
+        }
+
+    def default_length(self) -> dict[str, float]:
+        return {"num_train_steps": 300 if self.is_demo else 100_000}
+
+    def default_warmup(self) -> dict[str, float]:
+        return super().default_warmup() if self.is_demo else {"num_warmup_steps": 10_000}
+
+
+class FineTuneConfig(EncoderTrainConfig):
+    train_file: str | None = setting("The file to train on.", default=None, parse=path)
+    predict_file: str | None = setting("The file to predict for.", default=None, parse=path)
+    do_predict: bool | None = setting("Write predictions. Default: on with --predict_file.", default=None)
+    predict_batch_size: int = setting("Examples per rank and prediction batch.", default=8, minimum=1)
+    max_seq_length: int = setting("The most tokens in a sequence.", default=128, minimum=3)
+    do_lower_case: bool | None = setting(
+        "Lower the text and strip its accents. Default: as in the model's training.", default=None
+    )
+
+
+class LabelledFilesConfig(FineTuneConfig):
+    """For a task that has a file for each of training, evaluation and prediction."""
+
+    eval_file: str | None = setting("The file to evaluate on.", default=None, parse=path)
+    data_dir: str | None = setting(
+        "A folder with the training, held-out and test files that no flag names.", default=None, parse=path
+    )
+    encoding: str = encoding_setting()
+
+
+class TableSettings(Settings):
+    """A table of your own."""
+
+    text_column: tuple[str, ...] | None = setting(
+        "The column with the text, or two columns for pairs. Default: text.", default=None
+    )
+    label_column: str | None = setting("The column with the labels. Default: label.", default=None)
+    labels: tuple[str, ...] | None = setting(
+        "All labels, in order. Default: the model's, or the training file's.", default=None
+    )
+    regression: bool | None = setting("The labels are numbers to be predicted, not classes.", default=None)
+
+
+class ClassifyConfig(LabelledFilesConfig):
+    """Fine-tunes BERT to classify or score texts: GLUE, XNLI, or a CSV, TSV or JSON Lines file of your own.
+
+    Rerun the same command to resume.
+    """
+
+    IGNORED_FLAGS = f"{FineTuneConfig.IGNORED_FLAGS} doc_stride"
+
+    task_name: str | None = setting(
+        f"One of {', '.join(TASK_NAMES)}. Leave it out for a table of your own.", default=None
+    )
+    language: str = setting("XNLI's language.", default="zh")
+    train_language: str | None = setting("XNLI's language for training. Default: --language.", default=None)
+    table: TableSettings = TableSettings()
+
+
+class NerConfig(LabelledFilesConfig):
+    """Fine-tunes BERT to tag named entities in CoNLL-style files, and scores it by entity.
+
+    Rerun the same command to resume.
+    """
+
+    IGNORED_FLAGS = f"{FineTuneConfig.IGNORED_FLAGS} task_name"
+
+    batch: BatchSettings = BatchSettings(train_batch_size=64)
+    schedule: ScheduleSettings = ScheduleSettings(learning_rate=5e-6)
+    optimizer: OptimizerSettings = OptimizerSettings(optimizer_type="adam")
+    word_column: int | None = setting(
+        "The column with the words, from 1. Default: the first with text.", default=None, minimum=1
+    )
+    tag_column: int | None = setting(
+        "The column with the tags. Default: the last with O, B- and I-.", default=None, minimum=1
+    )
+
+    def default_length(self) -> dict[str, float]:
+        return {"num_train_epochs": 10}
+
+
+class AnswerSettings(Settings):
+    """Questions and answers."""
+
+    doc_stride: int = setting("Pieces between the starts of a passage's windows.", default=128, minimum=1)
+    max_query_length: int = setting("A question is cut to this many pieces.", default=64, minimum=1)
+    n_best_size: int = setting("Spans for each question in nbest_predictions.json.", default=20, minimum=1)
+    max_answer_length: int = setting("The most pieces in an answer.", default=30, minimum=1)
+    version_2_with_negative: bool = setting("A question may have no answer.", default=False)
+    null_score_diff_threshold: float = setting(
+        "Give no answer if that outscores the best span by more than this.", default=0.0
+    )
+    eval_script: str | None = setting("Accepted and never run, because the scorer is built in.", default=None)
+
+
+class SquadConfig(FineTuneConfig):
+    """Fine-tunes BERT to answer questions with a span of a passage, as in SQuAD 1.1 and 2.0.
+
+    The files are SQuAD's JSON, or JSON Lines. The answers to --predict_file are scored if it has its own.
+    Rerun the same command to resume.
+    """
+
+    max_seq_length: int = setting("The most tokens in a window of a passage.", default=384, minimum=3)
+    batch: BatchSettings = BatchSettings(train_batch_size=8)
+    schedule: ScheduleSettings = ScheduleSettings(learning_rate=5e-6)
+    optimizer: OptimizerSettings = OptimizerSettings(optimizer_type="adam")
+    answers: AnswerSettings = AnswerSettings()
+
+    @classmethod
+    def implied_by(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"predict_batch_size": given["eval_batch_size"]} if "eval_batch_size" in given else {}
+
+
+class TrainedModelConfig(Settings):
+    checkpoint: str = setting(
+        "A checkpoint, a run's folder, a Hugging Face folder or a model's name on the Hub.",
+        parse=path,
+        alias="init_checkpoint",
+    )
+    bert_config_file: str | None = setting(
+        "The model's config. Default: the one that comes with it.", default=None, parse=model_config
+    )
+    vocab_file: str | None = setting("The vocabulary. Default: the model's own.", default=None, parse=path)
+    do_lower_case: bool | None = setting("Lower the text. Default: as the model's tokenizer.", default=None)
+
+
+class ExportConfig(TrainedModelConfig):
+    """Writes a trained model for transformers, for Google's and NVIDIA's TensorFlow 1 code or for serving."""
+
+    output_dir: str = setting("Where to write. An earlier export there is replaced.", parse=path)
+    format: Literal["huggingface", "tf1", "saved_model"] = setting("What to write.", default="huggingface")
+
+
+class FillMaskConfig(TrainedModelConfig):
+    """Shows a model's likeliest pieces for each [MASK] in a sentence."""
+
+    ARGUMENTS = "sentences"
+
+    sentences: tuple[str, ...] = ()
+    top_k: int = setting("How many pieces to show for each [MASK].", default=5, minimum=1)
+
+
+class FeaturesConfig(TrainedModelConfig):
+    """Writes the hidden states of each token of each line of a text file, as JSON Lines."""
+
+    IGNORED_SWITCHES = "use_tpu use_one_hot_embeddings"
+    IGNORED_FLAGS = "master num_tpu_cores"
+
+    input_file: str = setting("A sentence a line, or two joined by ' ||| '.", parse=path)
+    encoding: str = encoding_setting()
+    output_file: str = setting("Gets one JSON object for each line of the input.", parse=path)
+    layers: tuple[int, ...] | None = setting(
+        "Encoder layers: 0 is the first and -1 the last. Default: the last four, as -1,-2,-3,-4.",
+        default=None,
+    )
+    max_seq_length: int | None = setting(
+        "Longer lines are cut. Default: 128, or the model's limit.", default=None, minimum=3
+    )
+    batch_size: int = setting("Lines that go through the model together.", default=32, minimum=1)

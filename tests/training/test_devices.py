@@ -1,0 +1,162 @@
+"""How a rank takes its GPU. The driver is a script, and TensorFlow's list of GPUs a stand-in."""
+
+import os
+from types import SimpleNamespace
+
+import pytest
+import tensorflow as tf
+
+from bert_recipe import PretrainConfig, TrainConfig, UserError, pretrain
+from bert_recipe.distributed.launcher import Placement
+from bert_recipe.distributed.world import World
+from bert_recipe.training import devices, runtime
+from tests.training import runs
+
+FP16 = TrainConfig.from_flags(["--use_fp16", "--do_train"])
+
+
+@pytest.fixture
+def driver(tmp_path, monkeypatch):
+    """Call it with the number of GPUs that nvidia-smi is to list."""
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    for name in ("CUDA_VISIBLE_DEVICES", "SLURM_STEP_ID"):
+        monkeypatch.delenv(name, raising=False)
+
+    def install(count):
+        lines = "".join(f"echo 'GPU {n}: NVIDIA H100 (UUID: GPU-{n})'\n" for n in range(count))
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{lines}")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+
+    return install
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    """Call it with the number of GPUs that TensorFlow is to find."""
+
+    def install(count, *, has_started=False, capability=(9, 0)):
+        gpus = [tf.config.PhysicalDevice(f"GPU:{n}", "GPU") for n in range(count)]
+        state = SimpleNamespace(visible=gpus, growing=[])
+
+        def unless_started(name):
+            def change(devices, _):
+                if has_started:
+                    raise RuntimeError("Visible devices cannot be modified after being initialized")
+                setattr(state, name, devices)
+
+            return change
+
+        details = {"device_name": "NVIDIA X100", "compute_capability": capability}
+        monkeypatch.setattr(tf.config, "list_physical_devices", lambda _: gpus)
+        monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: state.visible)
+        monkeypatch.setattr(tf.config, "set_visible_devices", unless_started("visible"))
+        monkeypatch.setattr(tf.config.experimental, "set_memory_growth", unless_started("growing"))
+        monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda _: details)
+        return state
+
+    return install
+
+
+def last_of_four(nccl=True):
+    return SimpleNamespace(size=4, local_rank=3, local_size=4, hvd=SimpleNamespace(nccl_built=lambda: nccl))
+
+
+@pytest.mark.parametrize(
+    ("listed", "found", "variables", "nccl", "use_fp16", "taken", "warning"),
+    [
+        (4, 4, {"SLURM_STEP_ID": "0"}, True, True, 3, None),
+        (
+            4,
+            1,
+            {"CUDA_VISIBLE_DEVICES": "3"},
+            True,
+            True,
+            0,
+            None,
+        ),  # Hidden from CUDA, but within NCCL's reach.
+        (1, 1, {"SLURM_STEP_ID": "0", "CUDA_VISIBLE_DEVICES": "0"}, True, True, 0, "as in --gres=gpu:4"),
+        (2, 2, {}, True, True, 1, "4 ranks share this host's 2 GPUs"),
+        (4, 4, {}, False, True, 3, "Horovod has no NCCL"),
+        (4, 4, {}, True, False, 3, "trains in float32"),
+    ],
+)
+def test_the_last_of_four_ranks(
+    driver, cards, monkeypatch, caplog, listed, found, variables, nccl, use_fp16, taken, warning
+):
+    driver(listed)
+    state = cards(found)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert devices.take_device(FP16.replace(use_fp16=use_fp16), last_of_four(nccl))
+    assert [gpu.name for gpu in (*state.visible, state.growing)] == [f"GPU:{taken}"] * 2
+    assert [warning in message for message in caplog.messages] == ([True] if warning else [])
+
+
+def test_a_started_tensorflow_is_fine_if_it_computes_on_the_right_gpu(driver, cards):
+    driver(4)
+    cards(4, has_started=True)
+    assert devices.take_device(FP16, World())
+    with pytest.raises(UserError, match=r"should work on GPU:3, but TensorFlow has already started"):
+        devices.take_device(FP16, last_of_four())
+
+
+def test_a_gpu_that_tensorflow_cannot_use_is_an_error_unless_the_cpu_is_asked_for(
+    driver, cards, tmp_path, monkeypatch, caplog
+):
+    driver(1)
+    cards(0)
+    config = PretrainConfig.from_flags(runs.as_argv(tmp_path / "run", **runs.toy_run(tmp_path), dry_run=True))
+    with pytest.raises(UserError, match=r"has a GPU \(NVIDIA H100\).*install-horovod --gpu.*--nouse_gpu"):
+        pretrain(config)
+    pretrain(config.replace(use_gpu=False))
+    assert "hides every GPU" not in caplog.text
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    pretrain(config)
+    assert "hides every GPU, so this run is on the CPU" in caplog.text
+    with pytest.raises(UserError, match="--use_gpu needs a GPU"):
+        pretrain(config.replace(use_gpu=True))
+
+
+def test_a_broken_driver_is_mentioned(driver, cards, monkeypatch, caplog):
+    driver(0)
+    cards(0)
+    monkeypatch.setattr(devices.glob, "glob", lambda _: ["/dev/nvidia0"])
+    assert not devices.take_device(FP16, World())
+    assert "a GPU that nvidia-smi does not list, so this run is on the CPU" in caplog.text
+
+
+def test_nouse_gpu_hides_a_working_one(cards):
+    state = cards(2)
+    assert not devices.take_device(FP16.replace(use_gpu=False), World())
+    assert state.visible == []
+
+
+def test_a_card_newer_than_the_build_is_named(driver, cards, monkeypatch, caplog):
+    driver(1)
+    cards(1, capability=(10, 0))
+    assert devices.take_device(FP16, World())
+    assert "NVIDIA X100, of compute capability 10.0, is newer than TensorFlow's kernels" in caplog.text
+
+    def no_kernel(*_):
+        raise tf.errors.InternalError(None, None, "no kernel image is available")
+
+    monkeypatch.setattr(tf, "ones", no_kernel)
+    with pytest.raises(UserError, match=r"NVIDIA X100.* cannot run this TensorFlow \(no kernel.*driver"):
+        devices.take_device(FP16, World())
+
+
+@pytest.mark.parametrize("use_tf32", [True, False])
+def test_strict_float32_reaches_xla(use_tf32):
+    product = tf.function(lambda x: x @ x, jit_compile=True)
+    with runtime.start(TrainConfig(output_dir="unused").replace(use_tf32=use_tf32)):
+        program = product.experimental_get_compiler_ir(tf.ones((4, 4)))(stage="hlo")
+    assert ("operand_precision={highest,highest}" in program) != use_tf32
+    assert tf.config.experimental.tensor_float_32_execution_enabled()
+
+
+def test_several_ranks_turn_the_fusion_autotuner_off_and_keep_the_users_flags(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--mine")
+    assert runtime._tensorflow_environment(FP16, Placement("horovodrun", 1, 2)) == {
+        "XLA_FLAGS": "--xla_gpu_experimental_enable_fusion_autotuner=false --mine"
+    }
+    assert runtime._tensorflow_environment(FP16, None) == {}
