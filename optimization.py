@@ -1,4 +1,4 @@
-"""The optimizer, under the module name that users of the original import."""
+"""The optimizer, under the module name that users of NVIDIA's recipe import."""
 
 from bert_recipe.optim import AdamWeightDecayOptimizer, DynamicLossScale, LAMBOptimizer, create_optimizer
 
