@@ -202,7 +202,10 @@ def _as_type(kind: Any, value: Any) -> Any:
     if get_origin(kind) is tuple:
         return tuple(_as_type(get_args(kind)[0], item) for item in _items(value))
     if kind is int:
-        return flags.IntegerParser().parse(value) if isinstance(value, str) else operator.index(value)
+        try:
+            return flags.IntegerParser().parse(value) if isinstance(value, str) else operator.index(value)
+        except (ValueError, TypeError):
+            raise ValueError("only whole numbers will do") from None
     if kind is float:
         if not math.isfinite(float(value)):
             raise ValueError("expected a finite number")

@@ -29,8 +29,8 @@ class FineTuning(Task):
         self.config, self.start, self.settings, self.paths = start.config, start, settings, paths
         if settings.max_seq_length > self.config.max_length:
             raise UserError(
-                f"--max_seq_length={settings.max_seq_length} is more than the model's limit, "
-                f"{self.config.max_length}. Lower it."
+                f"--max_seq_length={settings.max_seq_length} is more than the model's "
+                f"max_position_embeddings, {self.config.max_length}. Lower it."
             )
         if segments > self.config.segment_count:
             raise UserError(
