@@ -76,7 +76,7 @@ class _Process:
         return json.loads(self._report.read_text()) if self._report.exists() else {"error": error}
 
     def close(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
+        if self._process.poll() is None:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         self._ready.unlink(missing_ok=True)

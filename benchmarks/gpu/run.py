@@ -9,6 +9,7 @@ fails or a part gives no figures.
 import argparse
 import fnmatch
 import json
+import os
 import shutil
 import sys
 import time
@@ -19,8 +20,14 @@ from benchmarks.gpu.folder import Case, read_cases
 from benchmarks.gpu.parts import Figures, Part, run_parts
 from benchmarks.gpu.report import OURS, PEERS, report
 
-# By default, each JAX process takes three quarters of the card at once and never takes more.
-_JAX_SETTINGS = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.95"}
+_JAX_SETTINGS = {
+    # By default, each process takes three quarters of the card at once, and never takes more.
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "XLA_CLIENT_MEM_FRACTION": "0.95",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION": "",  # JAX refuses the older name beside the newer.
+    # The trainer turns this off, so that all ranks round alike.
+    "XLA_FLAGS": f"--xla_gpu_experimental_enable_fusion_autotuner=false {os.environ.get('XLA_FLAGS', '')}",
+}
 # By default, each PyTorch process starts a compiler for every core.
 _PEER_SETTINGS = {"TORCHINDUCTOR_COMPILE_THREADS": "2", "HF_HUB_OFFLINE": "1"}
 _SHORTEST_RETRY_SECONDS = 30

@@ -27,7 +27,8 @@ def packed(tmp_path_factory):
 def run(folder, output, *flags):
     command = [peer_environments.jax(), "-m", "benchmarks.gpu.run", folder, f"--output={output}", *flags]
     # torch.compile traces the peer, but makes no kernels: a CPU's take a minute, and are not a GPU's.
-    environment = processes.environment(TORCH_COMPILE_OVERRIDE_BACKENDS=">=0:aot_eager")
+    # Its threads would spin while other tests have the cores.
+    environment = processes.environment(TORCH_COMPILE_OVERRIDE_BACKENDS=">=0:aot_eager", OMP_NUM_THREADS="1")
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert not result.stderr
     return result, json.loads((output / "results.json").read_text())["parts"]
