@@ -8,10 +8,17 @@ from bert_recipe.api import (
     fill_mask,
     fine_tune,
     pretrain,
+    tokenize,
     train,
 )
 from bert_recipe.data.batch import Batch
-from bert_recipe.data.corpus.settings import Corpus, RecordsConfig, RecordSettings, VocabConfig
+from bert_recipe.data.corpus.settings import (
+    Corpus,
+    RecordsConfig,
+    RecordSettings,
+    TokenizeConfig,
+    VocabConfig,
+)
 from bert_recipe.data.dataset import Example, ListDataset
 from bert_recipe.errors import UserError
 from bert_recipe.tasks.configs import (
@@ -71,6 +78,7 @@ __all__ = [
     "SquadConfig",
     "TableSettings",
     "Task",
+    "TokenizeConfig",
     "TrainConfig",
     "Update",
     "UserError",
@@ -83,5 +91,6 @@ __all__ = [
     "fill_mask",
     "fine_tune",
     "pretrain",
+    "tokenize",
     "train",
 ]

@@ -7,9 +7,9 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from bert_recipe.data.corpus.settings import RecordsConfig, VocabConfig
+from bert_recipe.data.corpus.settings import RecordsConfig, TokenizeConfig, VocabConfig
 from bert_recipe.data.manifest import SplitSummary
-from bert_recipe.data.vocabulary import MASK, Vocabulary, load_vocab
+from bert_recipe.data.vocabulary import MASK
 from bert_recipe.errors import UserError
 from bert_recipe.tasks import configs, inputs
 from bert_recipe.training import runtime
@@ -18,6 +18,8 @@ from bert_recipe.training.config import TrainConfig
 from bert_recipe.training.task import Task
 
 if TYPE_CHECKING:
+    from bert_recipe.data.store import TokenStore
+    from bert_recipe.data.tokenization import Tokenizer
     from bert_recipe.model.trained import TrainedModel
     from bert_recipe.tasks.fill_mask import Candidate
 
@@ -70,22 +72,28 @@ def fine_tune(config: configs.FineTuneConfig, callbacks: Iterable[Callbacks] = (
 def create_pretraining_data(config: RecordsConfig) -> Mapping[str, SplitSummary]:
     """Writes records, and returns what each split holds."""
     from bert_recipe.data.corpus import creation, output
+    from bert_recipe.data.tokenization import load_tokenizer
 
-    folder, vocabulary = config.output_dir, load_vocab(config.vocab_file)
+    folder, tokenizer = config.output_dir, load_tokenizer(config.vocab_file, config.records.do_lower_case)
     target = (
         output.RecordFolder(folder, config.eval_fraction)
         if folder
         else output.RecordFiles(config.output_file)
     )
-    return creation.create_records(config.corpus, vocabulary, config.records, target, config.num_workers)
+    return creation.create_records(config.corpus, tokenizer, config.records, target, config.num_workers)
 
 
-def build_vocab(config: VocabConfig) -> Vocabulary:
+def tokenize(config: TokenizeConfig) -> "TokenStore":
+    """Writes a token store, and opens it."""
+    from bert_recipe.data.corpus import tokenizing
+
+    return tokenizing.create_store(config)
+
+
+def build_vocab(config: VocabConfig) -> "Tokenizer":
     from bert_recipe.data.corpus import vocab_training
 
-    return vocab_training.build_vocab(
-        config.corpus, config.output_file, config.vocab_size, config.do_lower_case, config.min_frequency
-    )
+    return vocab_training.build_vocab(config)
 
 
 def export(config: configs.ExportConfig) -> None:

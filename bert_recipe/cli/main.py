@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from bert_recipe import __version__, api, settings
 from bert_recipe.cli import tools, train
-from bert_recipe.data.corpus.settings import RecordsConfig, VocabConfig
+from bert_recipe.data.corpus.settings import RecordsConfig, TokenizeConfig, VocabConfig
 from bert_recipe.distributed import launcher, watchdog
 from bert_recipe.errors import SharedError, UserError, suggestion
 from bert_recipe.tasks import configs
@@ -40,6 +40,9 @@ COMMANDS = {
         configs.PretrainConfig,
         api.pretrain,
         "--bert_config_file=base --input_files_dir=records --output_dir=run",
+    ),
+    "tokenize": Command(
+        TokenizeConfig, api.tokenize, "--input_file=corpus --vocab_file=vocab.txt --output_dir=store"
     ),
     "create-pretraining-data": Command(
         RecordsConfig,

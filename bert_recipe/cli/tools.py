@@ -5,7 +5,6 @@ import os
 
 from bert_recipe import api, files
 from bert_recipe.data.manifest import SPLIT_NAMES
-from bert_recipe.data.vocabulary import load_vocab
 from bert_recipe.distributed.diagnosis import examine
 from bert_recipe.errors import UserError
 from bert_recipe.settings import Settings, path, paths, setting
@@ -23,7 +22,7 @@ def fill_mask(config: FillMaskConfig) -> None:
 
 
 class InspectConfig(Settings):
-    """Describes a set of records, shows a few of them, and verifies every checksum."""
+    """Describes records or a token store, shows a few examples, and verifies every checksum."""
 
     ARGUMENTS = "sources"
 
@@ -38,11 +37,18 @@ class InspectConfig(Settings):
 
 
 def inspect(config: InspectConfig) -> None:
-    from bert_recipe.data.inspection import describe_records
+    from bert_recipe.data.inspection import describe_records, describe_store
+    from bert_recipe.data.store import find_store
+    from bert_recipe.data.tokenization import load_tokenizer
 
     if not (sources := [*config.sources, *config.input_file]):
         raise UserError("Name the records to inspect, as in: bert-recipe inspect records")
-    vocabulary = load_vocab(config.vocab_file) if config.vocab_file else None
+    if all(stores := list(map(find_store, sources))):
+        if config.vocab_file:
+            raise UserError("A store carries its own tokenizer. Drop --vocab_file.")
+        print("\n\n".join(describe_store(store, config.num_examples) for store in stores if store))
+        return
+    vocabulary = load_tokenizer(config.vocab_file).vocabulary if config.vocab_file else None
     # The folder that create-pretraining-data wrote stands for its splits, each described by itself.
     splits = [os.path.join(sources[0], name) for name in SPLIT_NAMES] if len(sources) == 1 else []
     for number, record_set in enumerate([[split] for split in splits if os.path.isdir(split)] or [sources]):

@@ -19,7 +19,7 @@ from bert_recipe.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-Line = tuple[int, str]  # Its number, from 1, and its text without the space around it.
+Line = tuple[int, str]  # Its number, from 1, and its text.
 
 JSON_LINES = (".jsonl", ".ndjson")
 _HEAD_BYTES = 1 << 16
@@ -48,13 +48,21 @@ def extension(path: str) -> str:
     return os.path.splitext(re.sub(r"\.(gz|bz2|xz|zst)$", "", path.lower()))[1]
 
 
-def numbered_lines(file: BinaryIO, path: str, encoding: str) -> Iterator[Line]:
-    """Streams a file of any size."""
+def raw_lines(file: BinaryIO, path: str, encoding: str) -> Iterator[Line]:
+    """Streams a file of any size. The lines keep their spaces and tabs."""
     for number, line in enumerate(_decode(file, path, encoding, MAX_DOCUMENT_CHARACTERS + 2), 1):
         if len(line) > MAX_DOCUMENT_CHARACTERS + 1:
             raise document_too_long(f"{path}, line {number}")
         # Files joined end to end have byte-order marks inside. DOS ends a file with Ctrl-Z.
-        yield number, line.strip().strip("\ufeff\x1a").strip()
+        yield number, line.strip("\n\ufeff\x1a")
+
+
+def numbered_lines(file: BinaryIO, path: str, encoding: str) -> Iterator[Line]:
+    return stripped(raw_lines(file, path, encoding))
+
+
+def stripped(lines: Iterable[Line]) -> Iterator[Line]:
+    return ((number, line.strip().strip("\ufeff\x1a").strip()) for number, line in lines)
 
 
 def read_lines(path: str, encoding: str = "utf-8", *, compose_accents: bool = True) -> list[str]:

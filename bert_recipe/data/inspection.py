@@ -1,6 +1,7 @@
-"""Reads a set of pre-training records from end to end, and reports on it in words."""
+"""Reads pre-training records or a token store from end to end, and reports on it in words."""
 
 import collections
+import os
 import textwrap
 from collections.abc import Iterator, Sequence
 
@@ -10,11 +11,14 @@ from bert_recipe.data import tfrecord
 from bert_recipe.data.manifest import find_manifest
 from bert_recipe.data.progress import show_progress
 from bert_recipe.data.records import FEATURES, PREDICTION_FEATURES, TOKEN_FEATURES, Features, RecordSet
-from bert_recipe.data.vocabulary import Vocabulary, load_vocab
+from bert_recipe.data.store import TokenStore
+from bert_recipe.data.tokenization import load_tokenizer
+from bert_recipe.data.vocabulary import Vocabulary
 from bert_recipe.errors import UserError
 from bert_recipe.plurals import counted
 
 _WIDTH = 100
+_TOKENS_SHOWN = 64  # Of each document in a store.
 
 
 def describe_records(
@@ -53,7 +57,7 @@ def describe_records(
         manifest.check(counts)
         pieces = f"{manifest.vocab_size:,} {'uncased' if manifest.do_lower_case else 'cased'} pieces"
         rows.append(("Manifest", f"{manifest.path}: {pieces}, dupe factor {manifest.dupe_factor}"))
-        vocabulary = vocabulary or load_vocab(manifest.vocab_file)
+        vocabulary = vocabulary or load_tokenizer(os.path.join(manifest.folder, "")).vocabulary
     if vocabulary and largest_id >= len(vocabulary):
         raise UserError(
             f"The records hold id {largest_id:,}, but {vocabulary.source} has only {len(vocabulary):,} "
@@ -68,6 +72,28 @@ def describe_records(
         label = "Random" if features["next_sentence_labels"][0] else "True"
         text = f"{label} next: {_decode(features, vocabulary)}"
         lines += ["", textwrap.indent(textwrap.fill(text, _WIDTH, break_on_hyphens=False), "  ")]
+    return "\n".join(lines)
+
+
+def describe_store(store: TokenStore, num_examples: int = 3) -> str:
+    """Raises UserError if an array or the tokenizer differs from what the manifest says."""
+    store.verify()
+    tokenizer, train = store.tokenizer, store.splits["train"]
+    case = "uncased" if tokenizer.do_lower_case else "cased"
+    rows = [
+        *(
+            (name, f"{len(s.tokens):,} tokens in {counted(len(s), 'document')}")
+            for name, s in store.splits.items()
+        ),
+        (
+            "Tokenizer",
+            f"{len(tokenizer):,} {case} pieces, of which train has {np.count_nonzero(store.token_counts):,}",
+        ),
+    ]
+    lines = [f"{store.folder}: all checksums match", *(f"  {name:<15}{value}" for name, value in rows)]
+    for number in range(min(num_examples, len(train))):
+        text = tokenizer.decode(train.document(number)[:_TOKENS_SHOWN].tolist())
+        lines += ["", textwrap.indent(textwrap.fill(text, _WIDTH), "  ")]
     return "\n".join(lines)
 
 

@@ -1,7 +1,7 @@
 """What a folder of records holds and how it was made.
 
-The folder has `manifest.json`, `vocab.txt` and a folder of shards for each split. The manifest is written
-last, so its presence shows that the folder is complete.
+The folder has `manifest.json`, the tokenizer's files and a folder of shards for each split. The manifest is
+written last, so its presence shows that the folder is complete.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 MANIFEST_NAME = "manifest.json"
 SPLIT_NAMES = ("train", "eval")
 FORMAT_VERSION = 1
-_FORMAT = "bert-recipe records"  # Tells our manifest.json from another program's.
+RECORDS_FORMAT = "bert-recipe records"  # Tells our manifest.json from another program's.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Manifest:
         return os.path.join(self.folder, VOCAB_NAME)
 
     def save(self) -> None:
-        content = {"format": _FORMAT, "format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        content = {"format": RECORDS_FORMAT, "format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
         del content["folder"]
         files.write_atomically(self.path, json.dumps(content, indent=2) + "\n")
 
@@ -112,7 +112,7 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest | None:
     if not files.exists(path):
         return None
     content = files.read_json(path)
-    if not isinstance(content, dict) or content.pop("format", None) != _FORMAT:
+    if not isinstance(content, dict) or content.pop("format", None) != RECORDS_FORMAT:
         return None
     if isinstance(version := content.pop("format_version", None), int):
         refuse_later_format(path, version, FORMAT_VERSION)

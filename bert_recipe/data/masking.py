@@ -1,10 +1,8 @@
 """Chooses and hides the tokens that the model must predict (Devlin et al., 2019, section 3.1)."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from bert_recipe.data.vocabulary import CLS, CONTINUATION, MASK, PAD, SEP, SPECIAL_TOKENS, Vocabulary
+from bert_recipe.data.tokenization import Tokenizer
 
 _MASKED_SHARE = 0.8
 _REPLACED_SHARE = 0.1  # The other targets stay as they are.
@@ -14,15 +12,17 @@ class Masker:
     """Masks examples. The result depends only on the tokens and on the state of the generator."""
 
     def __init__(
-        self, vocab: Sequence[str], masked_lm_prob: float, max_predictions: int, whole_word: bool = False
+        self, tokenizer: Tokenizer, masked_lm_prob: float, max_predictions: int, whole_word: bool = False
     ) -> None:
-        Vocabulary(tuple(vocab)).require(MASK)
+        self.vocab_size = len(tokenizer)
         self._masked_lm_prob = masked_lm_prob
         self._max_predictions = max_predictions
-        self._mask_id = vocab.index(MASK)
-        self._can_be_target = np.array([piece not in (PAD, CLS, SEP) for piece in vocab])
-        self._joins_previous = np.array([whole_word and piece.startswith(CONTINUATION) for piece in vocab])
-        self._replacements = np.flatnonzero([piece not in ("", *SPECIAL_TOKENS) for piece in vocab])
+        self._mask_id = tokenizer.mask_id
+        ids = np.arange(len(tokenizer))
+        self._can_be_target = ~np.isin(ids, [tokenizer.cls_id, tokenizer.sep_id, *tokenizer.ids_for("pad")])
+        self._joins_previous = tokenizer.continues_word if whole_word else np.zeros(len(ids), bool)
+        is_blank = np.array([not piece for piece in tokenizer.pieces])
+        self._replacements = ids[~is_blank & ~np.isin(ids, list(tokenizer.special_ids))]
 
     def mask(
         self, token_ids: np.ndarray, rng: np.random.Generator

@@ -186,9 +186,9 @@ class PretrainingRecords:
         for start in sorted(set(records.starts) - {len(records)})[rank::ranks]:
             self.read(start)
 
-    def mask_dynamically(self, masker: Masker, vocab_size: int, seed: int) -> None:
+    def mask_dynamically(self, masker: Masker, seed: int) -> None:
         """From now on, each example is masked afresh in each epoch."""
-        self._masker, self._vocab_size, self._seed = masker, vocab_size, seed
+        self._masker, self._seed = masker, seed
 
     def __len__(self) -> int:
         return len(self._records)
@@ -251,9 +251,9 @@ class PretrainingRecords:
     def _remask(self, example: Example, masker: Masker, index: int, epoch: int) -> Example:
         text = example.token_ids.copy()
         text[example.positions] = example.position_labels
-        if text.max() >= self._vocab_size:
+        if text.max() >= masker.vocab_size:
             raise self._fault(
-                index, f"it holds id {text.max()}, but the vocabulary has {self._vocab_size} pieces"
+                index, f"it holds id {text.max()}, but the vocabulary has {masker.vocab_size} pieces"
             )
         token_ids, positions, labels = masker.mask(text, np.random.default_rng([self._seed, epoch, index]))
         return dataclasses.replace(example, token_ids=token_ids, positions=positions, position_labels=labels)

@@ -4,6 +4,8 @@ import dataclasses
 import json
 import logging
 import os
+import re
+import unicodedata
 from pathlib import Path
 
 from bert_recipe import files, hub
@@ -16,6 +18,7 @@ CONTINUATION = "##"
 VOCAB_NAME = "vocab.txt"
 TOKENIZER_CONFIG_NAME = "tokenizer_config.json"
 _FILE_NAMES = (VOCAB_NAME, "tokenizer.json")
+_ACCENT_OR_EMOJI_STYLE = re.compile("[\u0300-\u036f\u20d0-\u20ff\ufe00-\ufe0f]")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +44,10 @@ class Vocabulary:
         # Not "any", because uncased vocabularies get a few capitalised terms added by their users.
         return sum(word != word.lower() for word in words) > 0.02 * len(words)
 
+    def has_script_marks(self) -> bool:
+        """Whether it was made from text that kept its marks. A few stray pieces do not show that."""
+        return sum(map(has_script_mark, self.pieces)) > 0.002 * len(self)
+
     def check_case(self, do_lower_case: bool) -> None:
         """Warns if the setting contradicts the pieces."""
         if self.is_cased() != do_lower_case:
@@ -50,6 +57,10 @@ class Vocabulary:
         else:
             fault = "is uncased, but the text is not lowered, so words with capitals become [UNK]"
         logger.warning("%s %s. Set --do_lower_case=%s.", self.source, fault, not do_lower_case)
+
+    def check_blanks(self) -> None:
+        if "" in self.pieces:
+            logger.warning("%s has a blank piece, which takes up id %d.", self.source, self.pieces.index(""))
 
     def check_fits(self, vocab_size: int) -> None:
         """A model may have more rows than there are pieces, as padding."""
@@ -78,8 +89,9 @@ def load_vocab(source: str | os.PathLike[str]) -> Vocabulary:
     """Reads a vocab.txt or a tokenizer.json, given its path, its folder or its model's name on the Hub."""
     source = os.path.expanduser(source)
     path = _locate(source)
-    pieces = _read_tokenizer_json(path) if path.lower().endswith(".json") else _read_lines(path)
-    return Vocabulary(tuple(pieces), source)
+    if path.lower().endswith(".json"):
+        return Vocabulary(tuple(_read_tokenizer_json(path)), source)
+    return parse_vocab(files.read_text(path), source)
 
 
 def _locate(source: str) -> str:
@@ -94,12 +106,17 @@ def _locate(source: str) -> str:
     return str(found)
 
 
-def _read_lines(path: str) -> list[str]:
+def parse_vocab(text: str, source: str = Vocabulary.source) -> Vocabulary:
     # Only ASCII space is stripped: published vocabularies have U+2028 and its like as pieces.
-    pieces = [line.strip(" \t") for line in files.read_text(path).rstrip(" \t\n").split("\n")]
-    if "" in pieces[:-1]:
-        logger.warning("%s, line %d is blank, and takes up an id like any other.", path, pieces.index("") + 1)
-    return pieces
+    return Vocabulary(tuple(line.strip(" \t") for line in text.rstrip(" \t\n").split("\n")), source)
+
+
+def has_script_mark(text: str) -> bool:
+    """Whether stripping accents would remove part of a letter, such as a Thai or Hindi vowel or tone."""
+    return not text.isascii() and any(
+        unicodedata.category(character) == "Mn" and not _ACCENT_OR_EMOJI_STYLE.match(character)
+        for character in unicodedata.normalize("NFD", text)
+    )
 
 
 def _read_tokenizer_json(path: str) -> list[str]:

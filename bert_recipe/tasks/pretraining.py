@@ -12,6 +12,7 @@ from bert_recipe.data.batch import Batch
 from bert_recipe.data.manifest import Manifest, find_manifest
 from bert_recipe.data.masking import Masker
 from bert_recipe.data.records import Limits, PretrainingRecords, RecordSet
+from bert_recipe.data.tokenization import FullTokenizer
 from bert_recipe.data.vocabulary import Vocabulary, load_vocab, tokenizer_files
 from bert_recipe.distributed.world import World
 from bert_recipe.errors import UserError
@@ -133,8 +134,10 @@ class Pretraining(Task):
         if whole_word is None:
             whole_word = bool(manifest and manifest.do_whole_word_mask)
         self._masking = {"masked_lm_prob": probability, "do_whole_word_mask": whole_word}
-        masker = Masker(self._vocab.pieces, probability, records.max_positions, whole_word)
-        records.mask_dynamically(masker, len(self._vocab), self._settings.seed)
+        masker = Masker(
+            FullTokenizer(self._vocab, check_case=False), probability, records.max_positions, whole_word
+        )
+        records.mask_dynamically(masker, self._settings.seed)
 
 
 def _score(logits: tf.Tensor, labels: tf.Tensor) -> dict[str, tf.Tensor]:

@@ -3,11 +3,11 @@ import random
 import pytest
 
 from bert_recipe.cli.main import run_command
-from bert_recipe.data.tokenization import FullTokenizer
+from bert_recipe.data.tokenization import FullTokenizer, load_tokenizer
 from bert_recipe.data.vocabulary import SPECIAL_TOKENS, load_vocab
 from bert_recipe.errors import UserError
 from tests import processes
-from tests.data.corpora import as_text, make_documents, write
+from tests.data.corpora import as_text, create, make_documents, write
 
 TEXT = as_text(make_documents(30))
 
@@ -52,6 +52,38 @@ def test_mistakes_are_named(tmp_path, caplog):
     with pytest.raises(UserError, match="is not a vocabulary"):
         build(tmp_path, TEXT, f"--output_file={tmp_path}/in/text")
     assert f"only {len(build(tmp_path, TEXT))} of 30,522 pieces" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["pieces.txt", "pieces.json"])
+@pytest.mark.parametrize("words", ["น้ำ ที่นี่ ไม่ ดี", "हिन्दी में कुछ नहीं"], ids=["Thai", "Hindi"])
+def test_vowel_and_tone_marks_survive_with_the_defaults(tmp_path, words, name):
+    text, output = write(tmp_path / "text", f"{words} Stone.\n{words} River.\n\n" * 20), tmp_path / name
+    run_command("build-vocab", [f"--input_file={text}", f"--output_file={output}"])
+    records = create(tmp_path, text, vocab_file=output, output_dir=tmp_path / "records")
+    for tokenizer in (load_tokenizer(output), load_tokenizer(records)):
+        ids = tokenizer.ids(words)
+        assert (tokenizer.decode(ids), len(ids)) == (words, 4)
+
+
+def test_a_stray_foreign_word_does_not_keep_the_accents(tmp_path):
+    build(tmp_path, TEXT + "हिन्दी")
+    assert load_tokenizer(tmp_path / "in").encode("Café").tokens == ["cafe"]
+
+
+def test_byte_level_bpe_spells_any_text_and_is_the_same_each_time(tmp_path):
+    text, output = write(tmp_path / "text", TEXT), tmp_path / "tokenizer.json"
+    flags, results = [f"--input_file={text}", f"--output_file={output}", "--vocab_size=320"], set()
+    for _ in range(3):
+        run_command("build-vocab", [*flags, "--algorithm=bpe"])
+        results.add(output.read_text())
+    tokenizer, unseen = load_tokenizer(tmp_path), "Ünseen 🙂\n\t[MASK]  中"
+    assert (len(results), len(tokenizer), tokenizer.pieces[:5]) == (1, 320, SPECIAL_TOKENS)
+    assert tokenizer.decode(tokenizer.ids(unseen)) == unseen
+    assert len(tokenizer.word_ids("unbelievable")) == 1
+    with pytest.raises(UserError, match=r"--algorithm=wordpiece needs .* vocab\.txt"):
+        run_command("build-vocab", [*flags, "--algorithm=wordpiece"])
+    with pytest.raises(UserError, match="needs 261"):
+        run_command("build-vocab", [*flags, "--vocab_size=260"])
 
 
 def test_text_becomes_inspected_records_without_tensorflow(tmp_path):

@@ -36,6 +36,7 @@ LAYOUTS = {
         + "\n\n</doc>\n"
         for lines in PARAGRAPHS
     ),
+    "table": "id,text\n" + "".join('1,"' + "\n".join(lines) + '"\n' for lines in PARAGRAPHS),
     "jsonl": "".join(
         json.dumps({"id": 1, "text": "\n".join(lines)}, ensure_ascii=False) + "\n" for lines in PARAGRAPHS
     ),
@@ -73,10 +74,48 @@ def test_every_layout_saved_in_every_way_gives_the_same_records(tmp_path, clean_
     caplog.set_level(logging.INFO)
     for way, save in WAYS_TO_SAVE.items():
         caplog.clear()
-        assert (
-            create(tmp_path, write(tmp_path / "my tëxt", save(LAYOUTS[layout]))).read_bytes() == clean_records
-        ), way
+        path = write(tmp_path / ("my tëxt.CSV" if layout == "table" else "my tëxt"), save(LAYOUTS[layout]))
+        assert create(tmp_path, path).read_bytes() == clean_records, way
         assert f"--layout={layout.partition(',')[0]}" in caplog.text, way
+
+
+REVIEWS = ["Warm, but fine.", 'He said "no".', "Short."]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'id,review\n1,"Warm, but fine."\n2,"He said ""no""."\n3,\n4,Short.\n'),
+        ("a.csv", '\nReviews\n\nReview ;id\nWarm, but fine.;1\n"He said ""no"".";2\n;\nShort.;3'),
+        ("a.csv", 'review\nWarm, but fine.\nHe said "no".\nreview\n"Short."\n'),
+        ("a.tsv", '\treview\tstars\n\tWarm, but fine.\t\n1\t"He said ""no""."\t2\n2\tShort.\t\n'),
+        ("no extension", 'id\treview\n1\tWarm, but fine.\n2\tHe said "no".\n3\tShort.\n'),
+    ],
+    ids=["commas", "title and semicolons", "one column", "empty cells at the edges", "unquoted"],
+)
+def test_a_table_gives_its_text_column_alone(tmp_path, name, content):
+    assert read(write(tmp_path / name, content), text_key="review") == [[review] for review in REVIEWS]
+
+
+def test_a_table_is_read_beyond_the_sample_that_showed_its_format(tmp_path, monkeypatch):
+    monkeypatch.setattr("bert_recipe.data.corpus.documents._SAMPLE_CHARACTERS", 16)
+    unquoted = write(tmp_path / "a.tsv", 'id\ttext\n1\tOne.\n2\t"Two\n3\t"Three"\n')
+    assert read(unquoted) == [["One."], ['"Two'], ["Three"]]
+    cut_in_a_cell = write(tmp_path / "b.tsv", 'id\ttext\n0\t"x"\n1\t"a\nb\nc"\n2\td\n')
+    assert read(cut_in_a_cell) == [["x"], ["a\nb\nc"], ["d"]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("id,stars,review\n1,2,Fine.\n", r"no column 'text' among \['id', 'stars', 'review'\].*--text_key"),
+        ("\nid,text\n1,Fine.\n2,Warm, but fine.\n", "line 4: 3 cells where there should be 2"),
+        ('id,text\n1,"Fine.\n2,Warm.\n', "line 2: a cell opens with a quotation mark"),
+    ],
+)
+def test_a_bad_table_is_refused_with_its_cause(tmp_path, content, message):
+    with pytest.raises(UserError, match=message):
+        read(write(tmp_path / "a.csv", content))
 
 
 def test_parquet_gives_the_same_records(tmp_path, clean_records, monkeypatch):

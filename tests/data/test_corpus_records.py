@@ -149,13 +149,13 @@ def test_a_vocabulary_without_mask_is_refused_before_the_corpus_is_read(tmp_path
 
 def test_pairing_statistics_are_within_six_percent_of_the_originals(tmp_path, shared):
     corpus = Corpus((str(shared / "reference/records/train_128.txt"),))
-    encoder = DocumentEncoder(FullTokenizer(shared / "reference/vocab.txt"), "en", 125)
+    encoder = DocumentEncoder(FullTokenizer(shared / "reference/vocab.txt"))
     store = TokenizedCorpus(tmp_path, np.uint16)
-    store.extend(encoder.encode(read_documents(corpus, find_sources(corpus.input_file))))
+    store.extend(encoder.encode_sentences(read_documents(corpus, find_sources(corpus.input_file)), "en", 125))
     (split,) = store.split(eval_documents=0, seed=0)
     pairs = np.concatenate(
         [
-            make_pairs(task, RecordSettings(random_seed=seed))
+            make_pairs(task, RecordSettings(random_seed=seed), 125)
             for seed in range(10)
             for task in pairing_tasks(split, 5)
         ]

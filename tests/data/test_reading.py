@@ -16,6 +16,8 @@ from bert_recipe.data import tfrecord
 from bert_recipe.data.masking import Masker
 from bert_recipe.data.records import Limits, PretrainingRecords, RecordSet
 from bert_recipe.data.tfrecord import parse_example
+from bert_recipe.data.tokenization import FullTokenizer
+from bert_recipe.data.vocabulary import Vocabulary
 from tests import synthetic
 
 LIMITS = Limits(synthetic.VOCAB_SIZE, 2, 512)
@@ -136,7 +138,7 @@ def test_dynamic_masks_depend_on_the_seed_and_the_epoch_alone(tmp_path):
     def read(seed, epoch):
         records = open_records(tmp_path)
         if seed is not None:
-            records.mask_dynamically(Masker(synthetic.VOCAB, 0.15, 5), synthetic.VOCAB_SIZE, seed)
+            records.mask_dynamically(Masker(FullTokenizer(Vocabulary(tuple(synthetic.VOCAB))), 0.15, 5), seed)
         examples = [records.read(number, epoch) for number in range(20)]
         for example in examples:
             example.token_ids[example.positions] = example.position_labels

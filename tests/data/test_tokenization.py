@@ -58,8 +58,9 @@ def test_lowering_is_pythons(text):
 
 @given(st.text(AWKWARD, max_size=20) | st.text("aAe1 .'#\x1c", max_size=20))
 def test_the_word_cache_changes_no_id(text):
-    encoded = DocumentEncoder(SPELLER, "en", 100).encode([Document([text], lines_are_sentences=True)])
-    assert encoded.tokens.tolist() == SPELLER.encode(text).ids
+    encoder, documents = DocumentEncoder(SPELLER), [Document([text], lines_are_sentences=True)]
+    assert encoder.encode_sentences(documents, "en", 100).tokens.tolist() == SPELLER.encode(text).ids
+    assert encoder.encode_whole(documents)[0].tolist() == SPELLER.encode(text).ids
 
 
 def test_offsets_point_into_the_original_text():

@@ -1,1 +1,1 @@
-"""From text to pre-training records and vocabularies, without TensorFlow. `creation` has the outline."""
+"""From text to records (`creation`), token stores (`tokenizing`) and vocabularies, without TensorFlow."""

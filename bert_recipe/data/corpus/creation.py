@@ -12,7 +12,6 @@ import functools
 import itertools
 import json
 import logging
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -20,49 +19,59 @@ import numpy as np
 
 from bert_recipe import files
 from bert_recipe.data.corpus.documents import Document, find_sources, in_batches, no_text, read_documents
-from bert_recipe.data.corpus.encoder import DocumentEncoder, EncodedDocuments, token_dtype
-from bert_recipe.data.corpus.output import RecordFiles, RecordFolder
+from bert_recipe.data.corpus.encoder import (
+    DocumentEncoder,
+    EncodedDocuments,
+    token_dtype,
+    warn_of_unknown_tokens,
+)
+from bert_recipe.data.corpus.output import RecordFiles, RecordFolder, reporting_failures, tokenizer_paths
 from bert_recipe.data.corpus.pairing import Assembler, AssemblyTask, PairingTask, make_pairs, pairing_tasks
-from bert_recipe.data.corpus.scratch import Split, TokenizedCorpus
+from bert_recipe.data.corpus.scratch import Split, TokenizedCorpus, count_eval_documents
 from bert_recipe.data.corpus.settings import Corpus, RecordSettings
 from bert_recipe.data.corpus.workers import Workers
-from bert_recipe.data.manifest import SplitSummary
+from bert_recipe.data.labelled.framing import Framer
+from bert_recipe.data.manifest import SplitSummary, Summaries
 from bert_recipe.data.progress import show_progress
-from bert_recipe.data.tokenization import FullTokenizer
-from bert_recipe.data.vocabulary import CLS, MASK, SEP, UNK, Vocabulary
+from bert_recipe.data.tokenization import Tokenizer
 from bert_recipe.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 _CHARACTERS_PER_TASK = 1 << 18
 _POSITIONS_PER_TASK = 1 << 17
-_DEFAULT_EVAL_FRACTION = 0.01
 _FEWEST_DOCUMENTS = 2  # In a split, because a random second segment comes from another document.
-_FEWEST_DOCUMENTS_TO_HOLD_OUT = 20  # Unless the user asks for it.
 _SHORT_DOCUMENTS_REMEDY = (
     "Blank lines should stand between documents only. If each file is one document, pass "
     "--document_end=file; if a line holds several sentences, --layout=paragraphs."
 )
 
 
+class NoSentencePairs(UserError):
+    """The text cannot give both true and random next sentences. A token store needs neither."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause} To train without sentence pairs, use bert-recipe tokenize.")
+
+
 class _Tools:
     """What a worker needs.
 
-    The vocabulary comes in a file. Sent along, it would fill the pipe, and workers would start one by one.
+    The tokenizer comes in a file. Sent along, it would fill the pipe, and workers would start one by one.
     """
 
-    def __init__(self, pieces_file: Path, settings: RecordSettings, language: str) -> None:
-        vocabulary = Vocabulary(tuple(files.read_json(pieces_file)))
-        tokenizer = FullTokenizer(vocabulary, settings.do_lower_case, check_case=False)
-        self._settings = settings
-        self._encoder = DocumentEncoder(tokenizer, language, settings.max_pair_length)
-        self._assembler = Assembler(vocabulary, settings)
+    def __init__(self, tokenizer_file: Path, settings: RecordSettings, language: str) -> None:
+        tokenizer = Tokenizer(files.read_json(tokenizer_file))
+        self._settings, self._language = settings, language
+        self._room = Framer(tokenizer, settings.max_seq_length).room(2)
+        self._encoder = DocumentEncoder(tokenizer)
+        self._assembler = Assembler(tokenizer, settings)
 
     def encode(self, documents: list[Document]) -> EncodedDocuments:
-        return self._encoder.encode(documents)
+        return self._encoder.encode_sentences(documents, self._language, self._room)
 
     def pair(self, task: PairingTask) -> tuple[int, np.ndarray]:
-        return len(task.documents), make_pairs(task, self._settings)
+        return len(task.documents), make_pairs(task, self._settings, self._room)
 
     def assemble(self, task: AssemblyTask) -> bytes:
         return self._assembler.assemble(task)
@@ -70,34 +79,31 @@ class _Tools:
 
 def create_records(
     corpus: Corpus,
-    vocabulary: Vocabulary,
+    tokenizer: Tokenizer,
     settings: RecordSettings,
     output: RecordFiles | RecordFolder,
     num_workers: int | None = None,
-) -> dict[str, SplitSummary]:
+) -> Summaries:
     """Writes the records and returns what each split holds. Earlier output stays until the new is whole."""
-    vocabulary.require(UNK, CLS, SEP, MASK)
-    vocabulary.check_case(settings.do_lower_case)
+    tokenizer.require_for_pretraining()
+    room = Framer(tokenizer, settings.max_seq_length).room(2)
     _warn_of_low_prediction_cap(settings)
-    sources = find_sources(corpus.input_file, [*output.paths, *filter(os.path.isfile, [vocabulary.source])])
-    try:
-        with output.open(vocabulary) as scratch:
-            (scratch / "pieces.json").write_text(json.dumps(vocabulary.pieces))
-            tools = functools.partial(_Tools, scratch / "pieces.json", settings, corpus.language)
-            store = TokenizedCorpus(scratch, token_dtype(vocabulary))
-            summaries = {}
-            with Workers(tools, num_workers) as workers:
-                _tokenize(read_documents(corpus, sources, "Tokenizing"), store, workers)
-                _check_corpus(corpus, store, vocabulary)
-                held_out = _count_eval_documents(len(store.documents), output.eval_fraction)
-                for split in store.split(held_out, settings.random_seed):
-                    _pair(split, settings.dupe_factor if split.name == "train" else 1, workers)
-                    shards = output.partial_shards(split.name, len(split.pairs) * settings.max_seq_length)
-                    counts = _write(split, shards, settings, workers)
-                    summaries[split.name] = _summarize(split, counts, settings)
-            output.publish(vocabulary, settings, summaries)
-    except OSError as error:
-        raise UserError(f"Cannot write {output}: {error.strerror}. Make room, or write elsewhere.") from None
+    sources = find_sources(corpus.input_file, [*output.paths, *tokenizer_paths(tokenizer)])
+    with reporting_failures(output), output.open(tokenizer) as scratch:
+        (scratch / "tokenizer").write_text(json.dumps(tokenizer.files))
+        tools = functools.partial(_Tools, scratch / "tokenizer", settings, corpus.language)
+        store = TokenizedCorpus(scratch, token_dtype(tokenizer))
+        summaries = {}
+        with Workers(tools, num_workers) as workers:
+            _tokenize(read_documents(corpus, sources, "Tokenizing"), store, workers)
+            _check_corpus(corpus, store, tokenizer)
+            held_out = count_eval_documents(len(store.documents), output.eval_fraction, _FEWEST_DOCUMENTS)
+            for split in store.split(held_out, settings.random_seed):
+                _pair(split, settings.dupe_factor if split.name == "train" else 1, workers)
+                shards = output.partial_shards(split.name, len(split.pairs) * settings.max_seq_length)
+                counts = _write(split, shards, settings, workers)
+                summaries[split.name] = _summarize(split, counts, settings, room)
+        output.publish(tokenizer, settings, summaries)
     _warn_of_few_true_pairs(summaries["train"])
     logger.info("Wrote %s", output)
     return summaries
@@ -140,9 +146,9 @@ def _write(
     return {shard.stem: len(share) for shard, share in zip(shards, shares, strict=True)}
 
 
-def _summarize(split: Split, shards: dict[str, int], settings: RecordSettings) -> SplitSummary:
+def _summarize(split: Split, shards: dict[str, int], settings: RecordSettings, room: int) -> SplitSummary:
     records = len(split.pairs)
-    tokens, random_pairs = records * (settings.max_seq_length - settings.max_pair_length), 0
+    tokens, random_pairs = records * (settings.max_seq_length - room), 0
     for _, pairs in split.pairs.chunks():
         tokens += int(pairs["a_length"].sum() + pairs["b_length"].sum())
         random_pairs += int(pairs["is_random"].sum())
@@ -164,44 +170,22 @@ def _warn_of_low_prediction_cap(settings: RecordSettings) -> None:
         )
 
 
-def _check_corpus(corpus: Corpus, store: TokenizedCorpus, vocabulary: Vocabulary) -> None:
+def _check_corpus(corpus: Corpus, store: TokenizedCorpus, tokenizer: Tokenizer) -> None:
     documents = len(store.documents)
     if documents == 0:
         raise no_text(corpus)
     if documents < _FEWEST_DOCUMENTS:
-        raise UserError(
+        raise NoSentencePairs(
             f"{corpus} is a single document, so no random next sentence can come from another. Put a blank "
             "line between documents or chapters, or pass --document_end=line if each line is one."
         )
     if store.sentence_count == documents:
-        raise UserError(
+        raise NoSentencePairs(
             f"Each of the {documents:,} documents in {corpus} is a single sentence, so none has a true next "
             f"sentence. {_SHORT_DOCUMENTS_REMEDY}"
         )
-    unknown_id = vocabulary.pieces.index(UNK)
-    unknown = sum(np.count_nonzero(tokens == unknown_id) for _, tokens in store.tokens.chunks())
-    if (share := unknown / len(store.tokens)) > 0.05:
-        logger.warning(
-            f"{share:.0%} of the tokens are {UNK}, so {vocabulary.source} does not suit this text. Check "
-            "--do_lower_case and --encoding, or make a vocabulary with bert-recipe build-vocab."
-        )
-
-
-def _count_eval_documents(documents: int, eval_fraction: float | None) -> int:
-    if eval_fraction is None:
-        if documents < _FEWEST_DOCUMENTS_TO_HOLD_OUT:
-            logger.warning(
-                "With only %d documents, none is held out. Set --eval_fraction to get eval/.", documents
-            )
-            return 0
-        eval_fraction = _DEFAULT_EVAL_FRACTION
-    count = max(_FEWEST_DOCUMENTS, round(documents * eval_fraction)) if eval_fraction else 0
-    if documents - count < _FEWEST_DOCUMENTS:
-        raise UserError(
-            f"--eval_fraction={eval_fraction:g} holds out {count} of {documents} documents, but training and "
-            f"evaluation need {_FEWEST_DOCUMENTS} each. Add documents, or lower it; 0 holds out none."
-        )
-    return count
+    unknown = sum(np.isin(tokens, tokenizer.ids_for("unk")).sum() for _, tokens in store.tokens.chunks())
+    warn_of_unknown_tokens(tokenizer, unknown / len(store.tokens))
 
 
 def _warn_of_few_true_pairs(train: SplitSummary) -> None:

@@ -15,7 +15,7 @@ from bert_recipe import files
 from bert_recipe.data.corpus import layouts
 from bert_recipe.data.corpus.layouts import Layout, Parsed
 from bert_recipe.data.corpus.settings import MAX_DOCUMENT_CHARACTERS, Corpus
-from bert_recipe.data.decoding import Line, NotTextError, document_too_long, numbered_lines
+from bert_recipe.data.decoding import Line, NotTextError, document_too_long, raw_lines, stripped
 from bert_recipe.data.progress import show_progress
 from bert_recipe.errors import UserError
 
@@ -34,7 +34,8 @@ class Source(NamedTuple):
 
 class Document(NamedTuple):
     lines: list[str]
-    lines_are_sentences: bool  # Otherwise they are paragraphs.
+    lines_are_sentences: bool  # Otherwise they are paragraphs, or the whole text of a row.
+    place: tuple[int, int] = (0, 0)  # The number of its file, and its number in that file.
 
 
 def find_sources(inputs: Iterable[str], exclude: Iterable[str | os.PathLike[str]] = ()) -> list[Source]:
@@ -72,20 +73,23 @@ def _walk(paths: Iterable[str], seen: set[str]) -> Iterator[str]:
             yield path
 
 
-def read_documents(corpus: Corpus, sources: Sequence[Source], title: str = "Reading") -> Iterator[Document]:
+def read_documents(
+    corpus: Corpus, sources: Sequence[Source], title: str = "Reading", first_file: int = 0
+) -> Iterator[Document]:
     """Logs each layout that it meets, and shows under `title` how far it has come."""
     files_by_layout: collections.Counter[Layout] = collections.Counter()
     with show_progress(title, sum(source.size for source in sources)) as advance:
-        for source in sources:
+        advance(sum(source.size for source in sources[:first_file]))
+        for file_number, source in enumerate(sources[first_file:], first_file):
             done = 0
             try:
                 with files.open_binary(source.path) as file:
                     layout, parsed = _parse(file, source.path, corpus, len(sources) >= _MANY_FILES)
-                    for count, document in enumerate(_collect(parsed, layout, source.path)):
+                    for count, lines in enumerate(_collect(parsed, layout, source.path)):
                         if layout not in files_by_layout:
                             logger.info("%s: %s", source.path, layout)
                         files_by_layout[layout] += count == 0
-                        yield document
+                        yield Document(lines, layout.name == "sentences", (file_number, count))
                         if not file.closed and file.seekable():
                             advance(file.tell() - done)
                             done = file.tell()
@@ -118,12 +122,13 @@ def no_text(corpus: Corpus) -> UserError:
 def _parse(file: Any, path: str, corpus: Corpus, is_one_of_many: bool) -> tuple[Layout, Parsed]:
     if corpus.layout == "parquet" or file.peek(5).startswith(b"PAR1\x15"):
         return Layout("parquet"), layouts.parse_parquet(file, path, corpus.text_key)
-    rest = itertools.dropwhile(lambda line: not line[1], numbered_lines(file, path, corpus.encoding))
-    sample, is_whole_file = _take_sample(rest)
-    layout = layouts.detect_layout(
-        path, [text for _, text in sample], corpus, is_whole_file and is_one_of_many
-    )
-    lines = itertools.chain(sample, rest)
+    head, rest, is_whole_file = _take_head(raw_lines(file, path, corpus.encoding))
+    sample = [text for _, text in stripped(head)]
+    layout = layouts.detect_layout(path, sample, corpus, is_whole_file and is_one_of_many)
+    if layout.name == "table" and head:
+        above = [""] * (head[0][0] - 1)  # They keep the line numbers right.
+        return layout, layouts.parse_table(above + [text for _, text in head], rest, path, corpus.text_key)
+    lines = stripped(itertools.chain(head, rest))
     if layout.document_end:
         return layout, layouts.parse_plain_text(lines, layout.document_end)
     if layout.name == "jsonl":
@@ -131,16 +136,17 @@ def _parse(file: Any, path: str, corpus: Corpus, is_one_of_many: bool) -> tuple[
     return layout, layouts.parse_wikiextractor(lines)
 
 
-def _take_sample(lines: Iterator[Line]) -> tuple[list[Line], bool]:
-    sample, characters = [], 0
-    for line in lines:
-        sample.append(line)
+def _take_head(lines: Iterator[Line]) -> tuple[list[Line], Iterator[Line], bool]:
+    """The first lines, from one that has text; the remaining lines; and whether none remains."""
+    head, characters = [], 0
+    for line in (rest := itertools.dropwhile(lambda line: not line[1].strip(), lines)):
+        head.append(line)
         if (characters := characters + len(line[1]) + 1) > _SAMPLE_CHARACTERS:
-            return sample, False
-    return sample, True
+            return head, rest, False
+    return head, rest, True
 
 
-def _collect(parsed: Parsed, layout: Layout, path: str) -> Iterator[Document]:
+def _collect(parsed: Parsed, layout: Layout, path: str) -> Iterator[list[str]]:
     lines: list[str] = []
     characters = first_number = 0
     for line in itertools.chain(parsed, [None]):
@@ -156,5 +162,5 @@ def _collect(parsed: Parsed, layout: Layout, path: str) -> Iterator[Document]:
             if layout.name == "wrapped":
                 lines = [" ".join(block) for has_text, block in itertools.groupby(lines, bool) if has_text]
             if any(lines):
-                yield Document(list(filter(None, lines)), layout.name == "sentences")
+                yield list(filter(None, lines))
             lines = []

@@ -10,6 +10,7 @@ import sentencex
 
 from bert_recipe.data.corpus.settings import Corpus
 from bert_recipe.data.decoding import JSON_LINES, Line, extension, json_objects
+from bert_recipe.data.labelled.tables import has_column, stream_column
 from bert_recipe.data.tokenization import replace_surrogates
 from bert_recipe.errors import UserError
 
@@ -29,6 +30,7 @@ _DESCRIPTIONS = {
     "wikiextractor": "WikiExtractor output",
     "jsonl": "JSON Lines",
     "parquet": "Parquet",
+    "table": "a CSV or TSV table",
     "blank_line": "a blank line ends a document",
     "line": "each line is a document",
     "file": "each file is a document",
@@ -50,19 +52,24 @@ def detect_layout(path: str, sample: Sequence[str], corpus: Corpus, may_be_one_d
     """Fills in what `corpus` leaves on "auto". `sample` is the file's first lines, from one that has text."""
     name: str = corpus.layout
     if name == "auto":
-        name = _detect_markup(path, sample) or _detect_plain_text(sample[:_LINES_TO_JUDGE], corpus.language)
-    if name in ("wikiextractor", "jsonl"):
+        name = _detect_markup(path, sample, corpus.text_key) or _detect_plain_text(
+            sample[:_LINES_TO_JUDGE], corpus.language
+        )
+    if name in ("wikiextractor", "jsonl", "table"):
         return Layout(name)
     if corpus.document_end != "auto":
         return Layout(name, corpus.document_end)
     return Layout(name, _detect_document_end(name, sample, may_be_one_document))
 
 
-def _detect_markup(path: str, sample: Sequence[str]) -> str | None:
+def _detect_markup(path: str, sample: Sequence[str], text_key: str) -> str | None:
     if any(map(_WIKI_START.match, sample[:_LINES_TO_JUDGE])):
         return "wikiextractor"
     if extension(path) in JSON_LINES or _JSON_START.match("".join(sample[:3])):
         return "jsonl"
+    # Prose may well start with a line that has "text" between commas, so the default key proves nothing.
+    if extension(path) in (".csv", ".tsv") or (text_key != Corpus.text_key and has_column(sample, text_key)):
+        return "table"
     return None
 
 
@@ -125,6 +132,11 @@ def parse_json_lines(lines: Iterable[Line], path: str, text_key: str) -> Parsed:
         yield from _parse_field(row[text_key], number, place, text_key)
 
 
+def parse_table(head: list[str], rest: Iterable[Line], path: str, text_key: str) -> Parsed:
+    for number, cell in stream_column(path, head, (text for _, text in rest), text_key):
+        yield from ((number, cell), None)
+
+
 def parse_parquet(file: BinaryIO, path: str, text_key: str) -> Parsed:
     try:
         import pyarrow.parquet
@@ -148,9 +160,8 @@ def _parse_field(value: Any, number: int, place: str, text_key: str) -> Parsed:
         raise UserError(
             f"{place}: {text_key!r} is {value!r:.40}, not a string. Name the text with --text_key."
         )
-    for paragraph in _LINE_END.split(replace_surrogates(value)):
-        yield number, paragraph.strip()
-    yield None
+    if value.strip():
+        yield from ((number, replace_surrogates(value)), None)
 
 
 def _no_such_key(place: str, text_key: str, keys: Iterable[str]) -> UserError:
@@ -158,7 +169,9 @@ def _no_such_key(place: str, text_key: str, keys: Iterable[str]) -> UserError:
 
 
 def split_sentences(paragraph: str, language: str) -> list[str]:
-    return [sentence for passage in passages(paragraph) for sentence in sentencex.segment(language, passage)]
+    """A line break, which the text of a JSON object or of a cell may hold, also ends a sentence."""
+    parts = (passage for line in _LINE_END.split(paragraph) for passage in passages(line.strip()))
+    return [sentence for part in parts for sentence in sentencex.segment(language, part)]
 
 
 def passages(line: str) -> Iterator[str]:

@@ -1,22 +1,24 @@
-"""Where records go. Shards get their real names only once all of them are whole."""
+"""Where records and stores go. Files get their real names only once all of them are whole."""
 
 import contextlib
 import dataclasses
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from bert_recipe import files
 from bert_recipe.data import tfrecord
 from bert_recipe.data.corpus.settings import RecordSettings
 from bert_recipe.data.manifest import MANIFEST_NAME, SPLIT_NAMES, Manifest, Summaries, read_manifest
-from bert_recipe.data.vocabulary import VOCAB_NAME, Vocabulary, load_vocab
+from bert_recipe.data.tokenization import Tokenizer
+from bert_recipe.data.tokenizer_folder import FILE_NAMES
+from bert_recipe.data.vocabulary import TOKENIZER_CONFIG_NAME
 from bert_recipe.errors import UserError
 
 _POSITIONS_PER_SHARD = 1 << 24  # About 100 MB.
-_SHARD_NAME = re.compile(r"(train|eval)-\d{5,}-of-\d{5,}\.tfrecord")
+_SHARD_NAME = r"(train|eval)-\d{5,}-of-\d{5,}\.tfrecord"
 
 
 class RecordFiles:
@@ -25,7 +27,7 @@ class RecordFiles:
     eval_fraction: float | None = 0.0
 
     def __init__(self, paths: Sequence[str | os.PathLike[str]]) -> None:
-        self.paths = [_local_path(path) for path in paths]
+        self.paths = [local_path(path) for path in paths]
         if len({path.resolve() for path in self.paths}) < len(self.paths):
             raise UserError(f"--output_file names a file twice: {self}. Give each shard its own name.")
         if folder := next(filter(Path.is_dir, self.paths), None):
@@ -38,7 +40,7 @@ class RecordFiles:
         return ",".join(map(str, self.paths))
 
     @contextlib.contextmanager
-    def open(self, vocabulary: Vocabulary) -> Iterator[Path]:
+    def open(self, tokenizer: Tokenizer) -> Iterator[Path]:
         """Checks that nothing of value would be replaced, and gives a scratch folder."""
         for path in self.paths:
             if path.exists() and not _holds_records(path):
@@ -54,7 +56,7 @@ class RecordFiles:
     def partial_shards(self, split: str, positions: int) -> list[Path]:
         return self._partials
 
-    def publish(self, vocabulary: Vocabulary, settings: RecordSettings, splits: Summaries) -> None:
+    def publish(self, tokenizer: Tokenizer, settings: RecordSettings, splits: Summaries) -> None:
         for partial, path in zip(self._partials, self.paths, strict=True):
             partial.replace(path)
         for folder in {path.parent for path in self.paths}:
@@ -62,27 +64,22 @@ class RecordFiles:
 
 
 class RecordFolder:
-    """`train/`, `eval/`, the vocabulary and the manifest. `eval_fraction=None` picks a default."""
+    """`train/`, `eval/`, the tokenizer and the manifest. `eval_fraction=None` picks a default."""
 
     def __init__(self, folder: str | os.PathLike[str], eval_fraction: float | None = None) -> None:
-        if eval_fraction is not None and not 0 <= eval_fraction < 1:
-            raise UserError(f"--eval_fraction={eval_fraction:g} must be at least 0 and below 1.")
+        check_eval_fraction(eval_fraction)
         self.eval_fraction = eval_fraction
-        self._folder = _local_path(folder)
+        self._folder = local_path(folder)
         self._scratch = self._folder / ".scratch-records"
-        self.paths = [self._folder / name for name in (*SPLIT_NAMES, VOCAB_NAME, MANIFEST_NAME)]
+        self.paths = paths_in(self._folder)
 
     def __str__(self) -> str:
         return str(self._folder)
 
     @contextlib.contextmanager
-    def open(self, vocabulary: Vocabulary) -> Iterator[Path]:
+    def open(self, tokenizer: Tokenizer) -> Iterator[Path]:
         """Checks that nothing of value would be replaced, and gives a scratch folder."""
-        if foreign := next(self._foreign_files(vocabulary), None):
-            raise UserError(
-                f"{foreign} is in the way, and this command did not write it. Move it, "
-                "or choose another --output_dir."
-            )
+        check_free(self._folder, tokenizer, _SHARD_NAME, is_ours=read_manifest(self._folder) is not None)
         with _scratch_folder(self._scratch):
             yield self._scratch
 
@@ -92,45 +89,85 @@ class RecordFolder:
         (folder := self._scratch / split).mkdir()
         return [folder / f"{split}-{number:05}-of-{count:05}.tfrecord.partial" for number in range(count)]
 
-    def publish(self, vocabulary: Vocabulary, settings: RecordSettings, splits: Summaries) -> None:
-        """The old manifest is removed first and the new one written last, so neither is ever wrong."""
+    def publish(self, tokenizer: Tokenizer, settings: RecordSettings, splits: Summaries) -> None:
         for split, summary in splits.items():
             for name in summary.shards:
                 (self._scratch / split / f"{name}.partial").rename(self._scratch / split / name)
-            files.sync(self._scratch / split)
-        (self._folder / MANIFEST_NAME).unlink(missing_ok=True)
-        for split in SPLIT_NAMES:
-            if (self._folder / split).exists():
-                (self._folder / split).rename(self._scratch / f"earlier_{split}")
-        vocabulary.save(self._folder / VOCAB_NAME)
-        for split in splits:
-            (self._scratch / split).rename(self._folder / split)
-        Manifest(
-            str(self._folder), vocab_size=len(vocabulary), splits=splits, **dataclasses.asdict(settings)
-        ).save()
-
-    def _foreign_files(self, vocabulary: Vocabulary) -> Iterator[Path]:
-        if self._folder.is_file():
-            yield self._folder
-        for folder in (self._folder / split for split in SPLIT_NAMES):
-            if folder.is_symlink() or folder.is_file():
-                yield folder
-            elif folder.exists():
-                names = (name for name in sorted(os.listdir(folder)) if name != ".DS_Store")
-                yield from (folder / name for name in names if not _SHARD_NAME.fullmatch(name))
-        if read_manifest(self._folder) is None:
-            manifest, vocab_file = self._folder / MANIFEST_NAME, self._folder / VOCAB_NAME
-            if manifest.exists():
-                yield manifest
-            if vocab_file.exists() and load_vocab(vocab_file).pieces != vocabulary.pieces:
-                yield vocab_file
+        swap_in_splits(self._folder, self._scratch, splits)
+        config = self._folder / TOKENIZER_CONFIG_NAME
+        manifest_says_all = tokenizer.is_googles and not config.exists()
+        tokenizer.save(self._folder)
+        if manifest_says_all:
+            config.unlink()
+        facts = dataclasses.asdict(settings) | {"do_lower_case": tokenizer.do_lower_case}
+        Manifest(str(self._folder), vocab_size=len(tokenizer), splits=splits, **facts).save()
 
 
-def _local_path(path: str | os.PathLike[str]) -> Path:
-    if files.is_remote(path):
+def check_eval_fraction(eval_fraction: float | None) -> None:
+    if eval_fraction is not None and not 0 <= eval_fraction < 1:
+        raise UserError(f"--eval_fraction={eval_fraction:g} must be at least 0 and below 1.")
+
+
+def paths_in(folder: Path) -> list[Path]:
+    """What a folder of records and a store both consist of."""
+    return [folder / name for name in (*SPLIT_NAMES, MANIFEST_NAME, *FILE_NAMES)]
+
+
+def tokenizer_paths(tokenizer: Tokenizer) -> list[str]:
+    """Where the tokenizer's own files may lie, so that they are not taken for text."""
+    if os.path.isfile(tokenizer.source):
+        return [tokenizer.source]
+    return [os.path.join(tokenizer.source, name) for name in tokenizer.files]
+
+
+def check_free(
+    folder: Path, tokenizer: Tokenizer, split_file: str, is_ours: bool, other_names: Sequence[str] = ()
+) -> None:
+    """Refuses to replace what this command did not write. `split_file` matches what it puts in a split."""
+    foreign = [folder] if folder.is_file() else []
+    for split in (folder / name for name in SPLIT_NAMES):
+        if split.is_symlink() or split.is_file():
+            foreign.append(split)
+        elif split.exists():
+            names = (name for name in sorted(os.listdir(split)) if name != ".DS_Store")
+            foreign += [split / name for name in names if not re.fullmatch(split_file, name)]
+    if not is_ours:
+        present = filter(Path.exists, (folder / name for name in (MANIFEST_NAME, *FILE_NAMES, *other_names)))
+        foreign += [path for path in present if not _is_copy(path, tokenizer.files.get(path.name))]
+    if foreign:
         raise UserError(
-            f"Cannot write {path}: records are written to a local disk. Copy them over afterwards."
+            f"{foreign[0]} is in the way, and this command did not write it. Move it, or choose another "
+            "--output_dir."
         )
+
+
+def _is_copy(path: Path, text: str | None) -> bool:
+    return text is not None and files.read_text(path).split() == text.split()
+
+
+def swap_in_splits(folder: Path, scratch: Path, splits: Iterable[str]) -> None:
+    """Moves `splits` out of `scratch`. The old manifest goes first, so that it never describes new files."""
+    (folder / MANIFEST_NAME).unlink(missing_ok=True)
+    for split in SPLIT_NAMES:
+        if (folder / split).exists():
+            shutil.rmtree(scratch / f"earlier_{split}", ignore_errors=True)
+            (folder / split).rename(scratch / f"earlier_{split}")
+    for split in splits:
+        files.sync(scratch / split)
+        (scratch / split).rename(folder / split)
+
+
+@contextlib.contextmanager
+def reporting_failures(output: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write {output}: {error.strerror}. Make room, or write elsewhere.") from None
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    if files.is_remote(path):
+        raise UserError(f"Cannot write {path}: the output must be on a local disk. Copy it over afterwards.")
     return Path(path)
 
 

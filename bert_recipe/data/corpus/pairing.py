@@ -19,7 +19,7 @@ from bert_recipe.data.corpus.serialization import serialize_examples
 from bert_recipe.data.corpus.settings import RecordSettings
 from bert_recipe.data.masking import Masker
 from bert_recipe.data.order import permute
-from bert_recipe.data.vocabulary import CLS, SEP, Vocabulary
+from bert_recipe.data.tokenization import Tokenizer
 
 _SENTENCES_PER_TASK = 1 << 14
 _Pair = tuple[int, int, int, int, bool]
@@ -41,17 +41,18 @@ def pairing_tasks(split: Split, repeats: int) -> Iterator[PairingTask]:
                 yield PairingTask(split, range(first, first + count), repeat)
 
 
-def make_pairs(task: PairingTask, settings: RecordSettings) -> np.ndarray:
+def make_pairs(task: PairingTask, settings: RecordSettings, room: int) -> np.ndarray:
+    """`room` is how many tokens the two segments may have together."""
     seed = f"pairs {settings.random_seed} {task.split.name} {task.documents.start} {task.repeat}"
-    pairer = _Pairer(task.split, settings, random.Random(seed))
+    pairer = _Pairer(task.split, settings, room, random.Random(seed))
     return np.fromiter((pair for document in task.documents for pair in pairer.pairs(document)), PAIR)
 
 
 class _Pairer:
-    def __init__(self, split: Split, settings: RecordSettings, rng: random.Random) -> None:
+    def __init__(self, split: Split, settings: RecordSettings, room: int, rng: random.Random) -> None:
         self._split = split
         self._document_count = len(split.documents)
-        self._max_length = settings.max_pair_length
+        self._max_length = room
         self._short_seq_prob = settings.short_seq_prob
         self._rng = rng
 
@@ -104,11 +105,11 @@ class AssemblyTask(NamedTuple):
 class Assembler:
     """Turns pairs into masked records, for any stretch of a split's shuffled order."""
 
-    def __init__(self, vocabulary: Vocabulary, settings: RecordSettings) -> None:
+    def __init__(self, tokenizer: Tokenizer, settings: RecordSettings) -> None:
         self._settings = settings
-        self._cls_id, self._sep_id = vocabulary.pieces.index(CLS), vocabulary.pieces.index(SEP)
+        self._tokenizer = tokenizer
         self._masker = Masker(
-            vocabulary.pieces,
+            tokenizer,
             settings.masked_lm_prob,
             settings.max_predictions_per_seq,
             settings.do_whole_word_mask,
@@ -124,8 +125,7 @@ class Assembler:
         return b"".join(map(tfrecord.frame, serialize_examples(features)))
 
     def _features(self, split: Split, pairs: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        b_starts = pairs["a_length"] + 2
-        lengths = b_starts + pairs["b_length"] + 1
+        lengths = pairs["a_length"] + pairs["b_length"] + self._tokenizer.special_count(2)
         columns = np.arange(self._settings.max_seq_length)
         input_mask = columns < lengths[:, None]  # [batch, max_seq_length]
         token_ids = np.zeros(input_mask.shape, np.int32)
@@ -137,10 +137,11 @@ class Assembler:
         positions, labels = np.zeros((2, *is_prediction.shape), np.int32)
         positions[is_prediction] = is_target.nonzero()[1]
         labels[is_prediction] = token_ids[is_target]
+        is_second = input_mask & (columns >= pairs["a_length"][:, None] + 2)
         return {
             "input_ids": masked_ids,
             "input_mask": input_mask.astype(np.uint8),
-            "segment_ids": (input_mask & (columns >= b_starts[:, None])).astype(np.uint8),
+            "segment_ids": is_second.astype(np.uint8) * (self._tokenizer.segment_types - 1),
             "masked_lm_positions": positions,
             "masked_lm_ids": labels,
             "masked_lm_weights": is_prediction.astype(np.float32),
@@ -150,8 +151,9 @@ class Assembler:
     def _read_tokens(self, split: Split, pairs: np.ndarray) -> np.ndarray:
         """The examples end to end, unpadded."""
         dtype, read = split.tokens.dtype, split.tokens.read_bytes
-        cls, sep = (np.array(token, dtype).tobytes() for token in (self._cls_id, self._sep_id))
+        frame = self._tokenizer.frame([], [])[0].astype(dtype)
+        cls, middle, sep = frame[:1].tobytes(), frame[1:-1].tobytes(), frame[-1:].tobytes()
         parts: list[bytes] = []
         for a_start, a_length, b_start, b_length, _ in pairs.tolist():
-            parts += cls, read(a_start, a_start + a_length), sep, read(b_start, b_start + b_length), sep
+            parts += cls, read(a_start, a_start + a_length), middle, read(b_start, b_start + b_length), sep
         return np.frombuffer(b"".join(parts), dtype)

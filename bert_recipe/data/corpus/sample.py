@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 
 from bert_recipe.data.corpus.creation import create_records
 from bert_recipe.data.corpus.output import RecordFolder
-from bert_recipe.data.corpus.settings import Corpus, RecordSettings
+from bert_recipe.data.corpus.settings import Corpus, RecordSettings, VocabConfig
 from bert_recipe.data.corpus.vocab_training import build_vocab
 
 VOCAB_SIZE = 1024
@@ -22,8 +22,10 @@ def make_sample_records(scratch: str, settings: RecordSettings) -> str:
     # The tools' own reports would only name temporary files.
     tools = logging.getLogger(__package__)
     tools.setLevel(logging.ERROR)
-    vocabulary = build_vocab(source, os.path.join(scratch, "vocab.txt"), VOCAB_SIZE)
-    create_records(source, vocabulary, settings, RecordFolder(records, 0.1), num_workers=1)
+    tokenizer = build_vocab(
+        VocabConfig(corpus=source, output_file=f"{scratch}/vocab.txt", vocab_size=VOCAB_SIZE)
+    )
+    create_records(source, tokenizer, settings, RecordFolder(records, 0.1), num_workers=1)
     tools.setLevel(logging.NOTSET)
     return records
 

@@ -1,10 +1,11 @@
-"""The tokenized corpus in scratch files, from which records are made.
+"""The tokenized corpus in scratch files, and the choice of the documents to hold out.
 
 The files are read with `pread` and never mapped. Their pages then belong to the system's cache and not to the
 process, whose memory stays the same for any size of corpus.
 """
 
 import dataclasses
+import logging
 import os
 import weakref
 from collections.abc import Iterator
@@ -16,8 +17,13 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from bert_recipe.data.corpus.encoder import EncodedDocuments
 from bert_recipe.data.order import permute
+from bert_recipe.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 _ITEMS_PER_CHUNK = 1 << 16
+_DEFAULT_EVAL_FRACTION = 0.01
+_FEWEST_DOCUMENTS_TO_HOLD_OUT = 20  # Unless the user asks for it.
 DOCUMENT = np.dtype([("first_sentence", np.int64), ("sentence_count", np.int64)])
 # The two segments of a record, as ranges of the corpus's tokens.
 PAIR = np.dtype(
@@ -34,20 +40,23 @@ PAIR = np.dtype(
 class DiskArray:
     def __init__(self, path: Path, dtype: DTypeLike) -> None:
         self.dtype = np.dtype(dtype)
-        self._path = path
+        self.path = path
         self._descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
         weakref.finalize(self, os.close, self._descriptor)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets the same file, through a descriptor of its own."""
-        return DiskArray, (self._path, self.dtype)
+        return DiskArray, (self.path, self.dtype)
 
     def __len__(self) -> int:
         return os.fstat(self._descriptor).st_size // self.dtype.itemsize
 
     def extend(self, values: ArrayLike) -> None:
-        with open(self._path, "ab") as file:
+        with open(self.path, "ab") as file:
             file.write(np.asarray(values, self.dtype).tobytes())
+
+    def truncate(self, length: int) -> None:
+        os.truncate(self.path, length * self.dtype.itemsize)
 
     def read_bytes(self, start: int, stop: int) -> bytes:
         return os.pread(self._descriptor, (stop - start) * self.dtype.itemsize, start * self.dtype.itemsize)
@@ -98,15 +107,39 @@ class TokenizedCorpus:
         self.tokens.extend(encoded.tokens)
 
     def split(self, eval_documents: int, seed: int) -> list[Split]:
-        """Holds out `eval_documents` at random. The choice depends only on the corpus and the seed."""
         train, held_out = self._empty_split("train"), self._empty_split("eval")
         for start, documents in self.documents.chunks():
-            ranks = permute(start + np.arange(len(documents)), len(self.documents), seed)
-            train.documents.extend(documents[ranks >= eval_documents])
-            held_out.documents.extend(documents[ranks < eval_documents])
+            is_eval = is_held_out(
+                start + np.arange(len(documents)), len(self.documents), eval_documents, seed
+            )
+            train.documents.extend(documents[~is_eval])
+            held_out.documents.extend(documents[is_eval])
         return [train, held_out] if eval_documents else [train]
 
     def _empty_split(self, name: str) -> Split:
         documents = DiskArray(self._folder / f"{name}_documents", DOCUMENT)
         pairs = DiskArray(self._folder / f"{name}_pairs", PAIR)
         return Split(name, self.tokens, self._sentence_starts, documents, pairs)
+
+
+def count_eval_documents(documents: int, eval_fraction: float | None, fewest: int) -> int:
+    """How many documents to hold out, if a split that is not empty needs at least `fewest`."""
+    if eval_fraction is None:
+        if documents < _FEWEST_DOCUMENTS_TO_HOLD_OUT:
+            logger.warning(
+                "With only %d documents, none is held out. Set --eval_fraction to get eval/.", documents
+            )
+            return 0
+        eval_fraction = _DEFAULT_EVAL_FRACTION
+    count = max(fewest, round(documents * eval_fraction)) if eval_fraction else 0
+    if documents - count < fewest:
+        raise UserError(
+            f"--eval_fraction={eval_fraction:g} holds out {count} of {documents} documents, but training and "
+            f"evaluation need {fewest} each. Add documents, or lower it; 0 holds out none."
+        )
+    return count
+
+
+def is_held_out(numbers: np.ndarray, documents: int, eval_documents: int, seed: int) -> np.ndarray:
+    """The choice depends only on the counts and the seed, so records and a store agree on it."""
+    return permute(numbers, documents, seed) < eval_documents

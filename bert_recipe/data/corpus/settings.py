@@ -6,13 +6,24 @@ from bert_recipe.errors import UserError
 from bert_recipe.settings import Settings, encoding_setting, path, paths, setting
 
 MAX_DOCUMENT_CHARACTERS = 20_000_000  # A document is held in memory. War and Peace has about 3 million.
-_SPECIAL_TOKENS_PER_RECORD = 3  # [CLS] A [SEP] B [SEP]
 
-Layout = Literal["auto", "sentences", "paragraphs", "wrapped", "wikiextractor", "jsonl", "parquet"]
+Layout = Literal["auto", "sentences", "paragraphs", "wrapped", "wikiextractor", "jsonl", "table", "parquet"]
 
 
 def _lower_case_setting() -> Any:
-    return setting("Lower the text and strip its accents. Turn off for a cased vocabulary.", default=True)
+    return setting("Lower the text. Default: as the tokenizer's settings or its pieces say.", default=None)
+
+
+def _vocab_file_setting() -> Any:
+    return setting("A model's folder or its name on the Hub, a tokenizer.json or a vocab.txt.", parse=path)
+
+
+def _seed_setting() -> Any:
+    return setting("The same seed gives the same bytes.", default=12345, minimum=0)
+
+
+def _workers_setting() -> Any:
+    return setting("Processes to use. Default: one for each core.", default=None, minimum=1)
 
 
 class Corpus(Settings):
@@ -28,7 +39,7 @@ class Corpus(Settings):
     document_end: Literal["auto", "blank_line", "line", "file"] = setting(
         "What ends a document in plain text.", default="auto"
     )
-    text_key: str = setting("The key in JSON Lines, or the column in Parquet, with the text.", default="text")
+    text_key: str = setting("The key in JSON Lines, or the column in a table, with the text.", default="text")
     encoding: str = encoding_setting()
     language: str = setting("The language code whose rules split paragraphs into sentences.", default="en")
 
@@ -41,7 +52,7 @@ class RecordSettings(Settings):
 
     max_seq_length: int = setting("Tokens in a record, padding included.", default=128)
     max_predictions_per_seq: int = setting("The most targets in a record.", default=20, minimum=1)
-    do_lower_case: bool = _lower_case_setting()
+    do_lower_case: bool | None = _lower_case_setting()
     masked_lm_prob: float = setting("The share of tokens to predict.", default=0.15, minimum=0, maximum=1)
     do_whole_word_mask: bool = setting("Predict all pieces of a word, or none.", default=False)
     short_seq_prob: float = setting("The share of documents cut shorter.", default=0.1, minimum=0, maximum=1)
@@ -50,27 +61,22 @@ class RecordSettings(Settings):
         default=10,
         minimum=1,
     )
-    random_seed: int = setting("The same seed gives the same bytes.", default=12345, minimum=0)
+    random_seed: int = _seed_setting()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.max_pair_length < 2:
+        if self.max_seq_length < 5:  # [CLS] A [SEP] B [SEP]
             raise UserError(
                 f"--max_seq_length={self.max_seq_length} leaves no room for text. Use at least 5."
             )
-
-    @property
-    def max_pair_length(self) -> int:
-        """How many tokens the two segments may have together."""
-        return self.max_seq_length - _SPECIAL_TOKENS_PER_RECORD
 
 
 class RecordsConfig(Settings):
     """Turns text into shuffled, masked pre-training records."""
 
-    vocab_file: str = setting("A vocab.txt, a model's folder, or a model's name on the Hub.", parse=path)
+    vocab_file: str = _vocab_file_setting()
     output_dir: str | None = setting(
-        "Gets train/, eval/, the vocabulary and a manifest.", default=None, parse=path
+        "Gets train/, eval/, the tokenizer and a manifest.", default=None, parse=path
     )
     output_file: tuple[str, ...] = setting(
         "In place of --output_dir: files to fill.", default=(), parse=paths
@@ -79,9 +85,7 @@ class RecordsConfig(Settings):
         "The share of documents for eval/, which gets at least two. Default: 0.01; 0 below 20 documents.",
         default=None,
     )
-    num_workers: int | None = setting(
-        "Processes to use. Default: one for each core.", default=None, minimum=1
-    )
+    num_workers: int | None = _workers_setting()
     corpus: Corpus
     records: RecordSettings = RecordSettings()
 
@@ -95,11 +99,34 @@ class RecordsConfig(Settings):
             )
 
 
-class VocabConfig(Settings):
-    """Trains a WordPiece vocabulary on the same text that create-pretraining-data reads."""
+class TokenizeConfig(Settings):
+    """Turns text into a token store, which serves any length and masking rate."""
 
-    output_file: str = setting("Where to write it, a piece a line.", parse=path)
+    vocab_file: str = _vocab_file_setting()
+    output_dir: str = setting("Gets train/, eval/, the tokenizer and a manifest.", parse=path)
+    do_lower_case: bool | None = _lower_case_setting()
+    add_tokens: str | None = setting(
+        "A file of words, one a line, that each become a new token.", default=None, parse=path
+    )
+    eval_fraction: float | None = setting(
+        "The share of documents for eval/, which gets at least one. Default: 0.01; 0 below 20 documents.",
+        default=None,
+    )
+    random_seed: int = _seed_setting()
+    num_workers: int | None = _workers_setting()
+    corpus: Corpus
+
+
+class VocabConfig(Settings):
+    """Trains a WordPiece or a byte-level BPE vocabulary on the same text that tokenize reads."""
+
+    output_file: str = setting("Such as vocab.txt for WordPiece, or tokenizer.json for BPE.", parse=path)
+    algorithm: Literal["wordpiece", "bpe"] | None = setting(
+        "Default: bpe if --output_file ends in .json, else wordpiece.", default=None
+    )
     vocab_size: int = setting("The most pieces to make, special tokens included.", default=30522, minimum=1)
     min_frequency: int = setting("How often a piece of several characters must occur.", default=2, minimum=1)
-    do_lower_case: bool = _lower_case_setting()
+    do_lower_case: bool | None = setting(
+        "Lower the text. Default: on for WordPiece, off for BPE.", default=None
+    )
     corpus: Corpus

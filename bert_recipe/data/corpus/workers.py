@@ -75,6 +75,7 @@ def _interrupts_held() -> Iterator[None]:
 
 def _start_worker(make_state: Callable[[], Any]) -> None:
     global _worker_state
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The workers already fill the cores.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     _worker_state = make_state()
 

@@ -12,8 +12,7 @@ import numpy as np
 from bert_recipe.data.dataset import Example
 from bert_recipe.data.decoding import read_lines
 from bert_recipe.data.labelled.framing import Framer
-from bert_recipe.data.labelled.tables import Row
-from bert_recipe.data.vocabulary import UNK
+from bert_recipe.data.labelled.tables import Row, unquote
 from bert_recipe.errors import UserError
 
 OUTSIDE = "O"
@@ -88,7 +87,7 @@ def sentence_examples(
 ) -> Iterator[Example]:
     """Each word is read at its first piece. A long sentence is cut between words, so none goes untagged."""
     tokenizer, room = framer.tokenizer, framer.room(1)
-    words = [tokenizer.ids(word)[:room] or [tokenizer.vocab[UNK]] for word in sentence.words]
+    words = [tokenizer.word_ids(word)[:room] or [tokenizer.unk_id] for word in sentence.words]
     labels = [tag_ids[tag] for tag in sentence.tags] if tag_ids and sentence.tags else [0] * len(words)
     starts = np.cumsum([0, *map(len, words)])
     first = 0
@@ -118,15 +117,10 @@ def _splitter(lines: Sequence[str]) -> Callable[[str], list[str]]:
         return 2 * sum(separator in line for line in lines) > len(lines)
 
     if most_have("\t"):
-        return lambda line: list(map(_unquote, line.split("\t")))
+        return lambda line: list(map(unquote, line.split("\t")))
     for separator in filter(most_have, ";,"):
         return lambda line: next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
     return lambda line: re.split(r"[ \t]+", line.strip(" \t"))  # A no-break space is part of its word.
-
-
-def _unquote(cell: str) -> str:
-    """Undoes a spreadsheet's quoting. A lone quotation mark is a word."""
-    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', cell) else cell
 
 
 def _named_columns(row: Row) -> tuple[int, int] | None:

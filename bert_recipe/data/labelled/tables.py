@@ -1,13 +1,15 @@
 """Named columns of a CSV, TSV or JSON Lines file, as spreadsheets and scripts save them."""
 
 import csv
+import itertools
 import json
 import logging
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from bert_recipe.data.corpus.settings import MAX_DOCUMENT_CHARACTERS
 from bert_recipe.data.decoding import JSON_LINES, extension, json_objects, read_lines
 from bert_recipe.errors import UserError, suggestion
 
@@ -15,7 +17,11 @@ logger = logging.getLogger(__name__)
 
 _NO_SEPARATOR = "\x1f"  # For a table of one column, whose commas need no quotes.
 _SEPARATORS = (_NO_SEPARATOR, "\t", ",", ";", "|")
+_NAME_THE_COLUMNS = "Name the columns with --text_column and --label_column."
+_NEEDS_QUOTES = "A text that holds the separator or a line break needs double quotes."
+_MAY_BE_UNQUOTED = ("\t", _NO_SEPARATOR)
 _LINES_SEARCHED_FOR_HEADER = 30
+_MAX_HEADER_CHARACTERS = 10_000
 _MAX_CELL_CHARACTERS = 2**31 - 1
 
 
@@ -45,6 +51,9 @@ class _Header(NamedTuple):
     def fits(self, row: Row) -> bool:
         return len(row.cells) >= self.width and not any(row.cells[self.width :])
 
+    def describe_misfit(self, path: str, row: Row) -> str:
+        return f"{path}, line {row.line}: {len(row.cells)} cells where there should be {self.width}."
+
 
 def read_table(
     path: str, columns: Sequence[str], encoding: str = "utf-8", known: TableFormat | None = None
@@ -63,19 +72,61 @@ def read_table(
     return rows
 
 
+def has_column(head: Sequence[str], column: str) -> bool:
+    """Whether a file that starts with the lines `head` is a table of several columns, `column` among them."""
+    names = _find_header([line[:_MAX_HEADER_CHARACTERS] for line in head], [column]).names
+    return len(names) > 1 and _key(column) in map(_key, names)
+
+
+def stream_column(path: str, head: list[str], rest: Iterable[str], column: str) -> Iterator[tuple[int, str]]:
+    """One column of a table of any size, each cell with its line. The lines `head` show how it is written."""
+    csv.field_size_limit(MAX_DOCUMENT_CHARACTERS)
+    header = _find_header(head, [column])
+    remedy = "Name the column of texts with --text_key. If this is no table, pass --layout=paragraphs."
+    wanted = _find_column(f"{path}, line {header.line}", header.names, column, remedy)
+    lines = itertools.chain(head, rest)
+    if _has_a_row_a_line(path, head, header):
+        rows: Iterable[Row] = (
+            Row(line, list(map(unquote, cells))) for line, cells in _split_plain(lines, header)
+        )
+    else:
+        rows = _split_quoted(path, lines, header)
+    for row in rows:
+        if not header.fits(row):
+            raise UserError(f"{header.describe_misfit(path, row)} {_NEEDS_QUOTES}")
+        if row.cells != header.names:  # Joined files repeat their header.
+            yield row.line, row.cells[wanted]
+
+
+def _has_a_row_a_line(path: str, head: list[str], header: _Header) -> bool:
+    """Whether the file's start shows that its writer quotes no cells, so that none can hold a line break."""
+    plain = list(_split_plain(head, header))
+    if header.separator not in _MAY_BE_UNQUOTED or not all(map(header.fits, plain)):
+        return False
+    # The last line may be the start of a longer cell.
+    with_quotes = [cell for row in plain[:-1] for cell in row.cells if '"' in cell]
+    if (with_quotes or header.width == 1) and all(unquote(cell) != cell for cell in with_quotes):
+        return False
+    return len(_split_rows(path, head, header, unquoted=False)) == len(plain)
+
+
+def unquote(cell: str) -> str:
+    """Undoes a spreadsheet's quoting. Other quotation marks are text."""
+    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*+"', cell) else cell
+
+
 def _key(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
-def _find_column(place: str, names: Sequence[str], wanted: str) -> int:
+def _find_column(place: str, names: Sequence[str], wanted: str, remedy: str = _NAME_THE_COLUMNS) -> int:
     found = [number for number, name in enumerate(names) if name == wanted]
     found = found or [number for number, name in enumerate(names) if _key(name) == _key(wanted)]
     if len(found) > 1:
         raise UserError(f"{place}: {len(found)} columns are named {wanted!r}. Rename all but one.")
     if not found:
         raise UserError(
-            f"{place}: no column {wanted!r} among {list(names)!r:.200}.{suggestion(wanted, names)} "
-            "Name the columns with --text_column and --label_column."
+            f"{place}: no column {wanted!r} among {list(names)!r:.200}.{suggestion(wanted, names)} {remedy}"
         )
     return found[0]
 
@@ -100,10 +151,9 @@ def _delimited_rows(path: str, lines: list[str], columns: Sequence[str], known: 
     rows = _split_rows(path, lines, header, unquoted)
 
     if misfits := [row for row in rows if not header.fits(row)]:
-        line, cells = misfits[0]
-        fault = f"{path}, line {line}: {len(cells)} cells where there should be {header.width}."
+        fault = header.describe_misfit(path, misfits[0])
         if not known.has_broken_rows or len(misfits) == len(rows):
-            raise UserError(f"{fault} A text that holds the separator or a line break needs double quotes.")
+            raise UserError(f"{fault} {_NEEDS_QUOTES}")
         logger.warning("%s Rows like this are left out: %d in all.", fault, len(misfits))
     return [
         Row(row.line, [row.cells[number] for number in wanted])
@@ -130,38 +180,43 @@ def _find_header(lines: Sequence[str], columns: Sequence[str]) -> _Header:
 
 
 def _split_rows(path: str, lines: list[str], header: _Header, unquoted: bool) -> list[Row]:
-    if header.separator not in ("\t", _NO_SEPARATOR):
-        return _split_quoted(path, lines, header)
+    if header.separator not in _MAY_BE_UNQUOTED:
+        return list(_split_quoted(path, lines, header))
     # Spreadsheets quote the cells of a tab-separated file. Most scripts do not, and then a text that opens
     # with a quotation mark must not swallow the rows below it.
-    numbered = enumerate(lines[header.line :], header.line + 1)
-    plain = _tidy([Row(number, line.split(header.separator)) for number, line in numbered])
+    plain = list(_split_plain(lines, header))
     if unquoted:
         return plain
     try:
-        quoted = _split_quoted(path, lines, header)
+        quoted = list(_split_quoted(path, lines, header))
     except UserError:
         return plain
     swallows_rows = len(quoted) < len(plain) and header.width > 1 and all(map(header.fits, plain))
     return plain if swallows_rows else quoted
 
 
-def _split_quoted(path: str, lines: list[str], header: _Header) -> list[Row]:
-    body = (f"{line.rstrip(' ')}\n" for line in lines[header.line :])
+def _split_plain(lines: Iterable[str], header: _Header) -> Iterator[Row]:
+    for number, line in itertools.islice(enumerate(lines, 1), header.line, None):
+        yield from _tidy(number, line.split(header.separator))
+
+
+def _split_quoted(path: str, lines: Iterable[str], header: _Header) -> Iterator[Row]:
+    space = " \t\N{NO-BREAK SPACE}".replace(header.separator, "")
+    body = (f"{line.rstrip(space)}\n" for line in itertools.islice(lines, header.line, None))
     reader = csv.reader(body, delimiter=header.separator, skipinitialspace=True, strict=True)
-    rows, start = [], header.line + 1
+    start = header.line + 1
     try:
         for cells in reader:
-            rows.append(Row(start, cells))
+            yield from _tidy(start, cells)
             start = header.line + reader.line_num + 1
     except csv.Error:
         raise UserError(
             f"{path}, line {start}: a cell opens with a quotation mark and does not end with one. "
             'Put the whole text in double quotes, and write each one inside it as "".'
         ) from None
-    return _tidy(rows)
 
 
-def _tidy(rows: list[Row]) -> list[Row]:
-    stripped = (Row(line, [cell.strip() for cell in cells]) for line, cells in rows)
-    return [row for row in stripped if any(row.cells)]
+def _tidy(line: int, cells: list[str]) -> Iterator[Row]:
+    """The row without the space around its cells, or nothing if it is empty."""
+    if any(cells := [cell.strip() for cell in cells]):
+        yield Row(line, cells)

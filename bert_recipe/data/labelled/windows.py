@@ -83,11 +83,10 @@ class Windower:
         return [range(start, min(start + width, pieces)) for start in starts]
 
     def _example(self, query: Sequence[int], window: Sequence[int], label: tuple[int, int]) -> Example:
-        positions = np.arange(len(query) + 1, len(query) + 2 + len(window), dtype=np.int32)
-        positions[0] = 0
-        return Example(
-            *self._framer.frame(query, window), label, positions, np.zeros(len(positions), np.int8)
-        )
+        token_ids, segment_ids = self._framer.frame(query, window)
+        last = len(token_ids) - 1  # The separator after the window.
+        positions = np.append(0, np.arange(last - len(window), last)).astype(np.int32)
+        return Example(token_ids, segment_ids, label, positions, np.zeros(len(positions), np.int8))
 
     def _tokenize(self, text: str) -> Passage:
         encoding = self._framer.tokenizer.encode(text)

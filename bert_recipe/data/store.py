@@ -1,0 +1,123 @@
+"""A token store: a corpus as token ids, from which examples of any length can be cut and masked.
+
+    train/tokens.npy    the documents' ids end to end, without special tokens
+    train/ends.npy      where each document ends in them
+    eval/               the same for the held-out documents
+    token_counts.npy    how often each id occurs in train/
+    manifest.json       written last, so its presence shows that the store is complete
+
+The tokenizer's files lie beside the manifest. `corpus.tokenizing` writes a store, and this module reads one.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import os
+from typing import Any
+
+import numpy as np
+
+from bert_recipe import files
+from bert_recipe.data.manifest import MANIFEST_NAME, SPLIT_NAMES
+from bert_recipe.data.tokenization import Tokenizer, load_tokenizer
+from bert_recipe.errors import UserError, refuse_later_format
+
+FORMAT = "bert-recipe tokens"
+FORMAT_VERSION = 1
+TOKENS_NAME, ENDS_NAME, COUNTS_NAME = "tokens.npy", "ends.npy", "token_counts.npy"
+SCRATCH_NAME = ".scratch-tokens"
+_REMEDY = "Copy the store again, or run bert-recipe tokenize again."
+
+
+@dataclasses.dataclass(frozen=True)
+class StoreSplit:
+    """A split's documents, none of them empty. The arrays are mapped, so only what is used is read."""
+
+    tokens: np.ndarray
+    ends: np.ndarray
+    fingerprint: str  # Changes with the contents, and not with where they are stored.
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    def document(self, number: int) -> np.ndarray:
+        return self.tokens[self.ends[number - 1] if number else 0 : self.ends[number]]
+
+
+class TokenStore:
+    """Opening one takes the same time and memory for any size of corpus. `find_store` does it."""
+
+    def __init__(self, folder: str, manifest: dict[str, Any]) -> None:
+        self.folder = folder
+        self.vocab_size = int(manifest["vocab_size"])
+        # For each token that --add_tokens made, the ids that its word had before.
+        self.added_pieces = {int(index): list(ids) for index, ids in manifest["added_pieces"].items()}
+        self._summaries = manifest["splits"]
+        self._tokenizer_digest = manifest["tokenizer_digest"]
+        self.splits = {name: self._open_split(name, self._summaries[name]) for name in SPLIT_NAMES}
+        self.token_counts = self._map(COUNTS_NAME, self.vocab_size)
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = load_tokenizer(os.path.join(self.folder, ""))
+        if tokenizer.digest != self._tokenizer_digest:
+            raise UserError(f"The tokenizer in {self.folder} is not the one that made the store. {_REMEDY}")
+        return tokenizer
+
+    def verify(self) -> None:
+        """Reads everything, and compares it with the manifest's digests."""
+        for name, split in self.splits.items():
+            for key, array in (("tokens", split.tokens), ("ends", split.ends)):
+                if hashlib.sha256(array.data).hexdigest() != self._summaries[name][f"{key}_sha256"]:
+                    raise UserError(f"{self.folder}/{name}/{key}.npy does not match its checksum. {_REMEDY}")
+
+    def _open_split(self, name: str, summary: dict[str, Any]) -> StoreSplit:
+        tokens = self._map(f"{name}/{TOKENS_NAME}", summary["tokens"])
+        ends = self._map(f"{name}/{ENDS_NAME}", summary["documents"])
+        if (ends[-1] if len(ends) else 0) != len(tokens):
+            raise UserError(f"{self.folder}/{name}/{ENDS_NAME} does not fit {TOKENS_NAME}. {_REMEDY}")
+        digests = summary["tokens_sha256"] + summary["ends_sha256"]
+        return StoreSplit(tokens, ends, hashlib.sha256(digests.encode()).hexdigest()[:16])
+
+    def _map(self, name: str, length: int) -> np.ndarray:
+        path = os.path.join(self.folder, name)
+        try:
+            array = np.load(path, mmap_mode="r")
+        except (OSError, ValueError, EOFError) as error:
+            cause = getattr(error, "strerror", None) or "it is cut short or damaged"
+            raise UserError(f"Cannot read {path}: {cause}. {_REMEDY}") from None
+        if array.shape != (length,) or array.dtype.kind not in "iu":
+            raise UserError(
+                f"{path} does not hold the {length:,} integers that the manifest lists. {_REMEDY}"
+            )
+        return np.asarray(array)  # A plain view of the map is several times quicker to slice.
+
+
+def find_store(path: str | os.PathLike[str]) -> TokenStore | None:
+    """The store in the folder `path`, or the one that `path` is a split of. None if there is neither."""
+    folder = files.canonical(os.fspath(path))
+    if not files.is_folder(folder):
+        return None
+    if os.path.basename(folder) in SPLIT_NAMES and files.exists(os.path.join(folder, TOKENS_NAME)):
+        folder = os.path.dirname(folder)
+    if (manifest := read_store_manifest(folder)) is None:
+        if any(files.exists(os.path.join(folder, name)) for name in (SCRATCH_NAME, f"train/{TOKENS_NAME}")):
+            raise UserError(
+                f"The store in {folder} is unfinished. Run its bert-recipe tokenize command again."
+            )
+        return None
+    if files.is_remote(folder):
+        raise UserError(f"Cannot map {folder}: a store is read from a local disk. Copy or mount it first.")
+    try:
+        refuse_later_format(folder, manifest["format_version"], FORMAT_VERSION)
+        return TokenStore(folder, manifest)
+    except UserError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{folder}/{MANIFEST_NAME} is damaged (at {error}). {_REMEDY}") from None
+
+
+def read_store_manifest(folder: str | os.PathLike[str]) -> dict[str, Any] | None:
+    path = os.path.join(folder, MANIFEST_NAME)
+    content = files.read_json(path) if files.exists(path) else None
+    return content if isinstance(content, dict) and content.get("format") == FORMAT else None
