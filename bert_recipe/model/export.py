@@ -12,15 +12,9 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 import tensorflow as tf
-from tokenizers.implementations import BertWordPieceTokenizer
 
-from bert_recipe.data.vocabulary import (
-    PAD,
-    SPECIAL_TOKENS,
-    TOKENIZER_CONFIG_NAME,
-    VOCAB_NAME,
-    tokenizer_files,
-)
+from bert_recipe import files
+from bert_recipe.data.vocabulary import TOKENIZER_CONFIG_NAME
 from bert_recipe.errors import UserError
 from bert_recipe.model import bundle, names
 from bert_recipe.model.config import CONFIG_NAME, ModelConfig
@@ -66,13 +60,11 @@ def export(
 
 def _write_huggingface(model: TrainedModel, folder: Path) -> None:
     tokenizer = model.require_tokenizer()
-    # transformers would append a missing special token, with an id that the embeddings do not have.
-    tokenizer.vocabulary.require(*SPECIAL_TOKENS)
-    tokenizer.vocabulary.save(folder / VOCAB_NAME)
-    standard = BertWordPieceTokenizer(tokenizer.vocab, lowercase=tokenizer.do_lower_case)
-    (folder / "tokenizer.json").write_text(standard.to_str(), encoding="utf-8")
-    settings = {"do_lower_case": tokenizer.do_lower_case, "model_max_length": model.config.max_length}
-    _write_json(folder / TOKENIZER_CONFIG_NAME, settings | {"tokenizer_class": "BertTokenizer"})
+    for name, text in tokenizer.transformers_files().items():
+        (folder / name).write_text(text, encoding="utf-8")
+    settings = files.read_json(folder / TOKENIZER_CONFIG_NAME)
+    if "model_max_length" not in settings:  # Without it, truncation=True would cut nothing.
+        _write_json(folder / TOKENIZER_CONFIG_NAME, settings | {"model_max_length": model.config.max_length})
 
     class_name = _transformers_class(model)
     config = model.config.to_transformers() | {"architectures": [class_name]}
@@ -82,7 +74,7 @@ def _write_huggingface(model: TrainedModel, folder: Path) -> None:
         config["label2id"] = {label: index for index, label in enumerate(labels)}
         if model.head.kind == "regression":
             config["problem_type"] = "regression"
-    _write_json(folder / "config.json", config | {"pad_token_id": tokenizer.vocab[PAD]})
+    _write_json(folder / "config.json", config | {"pad_token_id": tokenizer.pad_id})
 
     tensors = {}
     for name, variable in model.weights.items():
@@ -158,5 +150,4 @@ def _write_companions(model: TrainedModel, config: ModelConfig, folder: Path) ->
     if model.head:
         (folder / HEAD_NAME).write_text(model.head.to_json_string())
     if model.tokenizer:
-        for name, text in tokenizer_files(model.tokenizer.vocabulary, model.tokenizer.do_lower_case).items():
-            (folder / name).write_text(text, encoding="utf-8")
+        model.tokenizer.save(folder)

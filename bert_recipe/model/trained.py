@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from bert_recipe.data.tokenization import FullTokenizer
-from bert_recipe.data.vocabulary import CLS, SEP, load_vocab
+from bert_recipe.data.tokenization import Tokenizer, load_tokenizer
 from bert_recipe.errors import UserError
 from bert_recipe.model import weights
 from bert_recipe.model.config import ModelConfig, read_config
@@ -40,7 +39,11 @@ class TrainedModel(tf.Module):
         super().__init__()
         self.source = locate(source)
         self.config = config = _config(source, config_file)
-        self.tokenizer = _tokenizer(source, config, vocab_file, do_lower_case)
+        self.tokenizer = (
+            load_tokenizer(vocab_file, do_lower_case) if vocab_file else self.source.tokenizer(do_lower_case)
+        )
+        if self.tokenizer:
+            self.tokenizer.vocabulary.check_fits(config.vocab_size)
         stored = self.source.tensors()
         self.head = _head(self.source, stored)
 
@@ -66,7 +69,7 @@ class TrainedModel(tf.Module):
         for name, variable in self.weights.items():
             variable.assign(values.pop(name))
 
-    def require_tokenizer(self) -> FullTokenizer:
+    def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise UserError(f"No vocabulary comes with {self.source.name}. Pass --vocab_file.")
         return self.tokenizer
@@ -108,19 +111,6 @@ def _config(source: str, config_file: str | None) -> ModelConfig:
     if config := weights.find_config(source):
         return config
     raise UserError(f"No config comes with {source}. Pass --bert_config_file.")
-
-
-def _tokenizer(
-    source: str, config: ModelConfig, vocab_file: str | None, do_lower_case: bool | None
-) -> FullTokenizer | None:
-    if not (vocab_file := vocab_file or weights.find_vocab(source)):
-        return None
-    vocabulary = load_vocab(vocab_file)
-    vocabulary.require(CLS, SEP)
-    vocabulary.check_fits(config.vocab_size)
-    if do_lower_case is None:
-        do_lower_case = weights.find_lower_case(source)
-    return FullTokenizer(vocabulary, not vocabulary.is_cased() if do_lower_case is None else do_lower_case)
 
 
 def _head(source: Source, stored: weights.Stored) -> HeadInfo | None:

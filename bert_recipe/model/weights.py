@@ -1,4 +1,4 @@
-"""Weights to start from, and the config, vocabulary and head that come with them.
+"""Weights to start from, and the config, tokenizer and head that come with them.
 
 A `source` is a checkpoint's prefix, a run's folder, a Hugging Face folder or a model's name on the Hub.
 """
@@ -7,12 +7,10 @@ import logging
 import posixpath
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
-from bert_recipe import files
-from bert_recipe.data.vocabulary import TOKENIZER_CONFIG_NAME, load_vocab
+from bert_recipe.data.tokenization import Tokenizer
 from bert_recipe.errors import UserError
 from bert_recipe.model.config import ModelConfig
 from bert_recipe.model.head_info import HeadInfo
@@ -37,9 +35,13 @@ def find_config(source: str) -> ModelConfig | None:
     return locate(source).config()
 
 
+def find_tokenizer(source: str, do_lower_case: bool | None = None) -> Tokenizer | None:
+    return locate(source).tokenizer(do_lower_case)
+
+
 def find_vocab(source: str) -> str | None:
     """A path for `load_vocab`."""
-    return locate(source).vocab_file()
+    return next(filter(None, map(locate(source).file, ("vocab.txt", "tokenizer.json"))), None)
 
 
 def find_head(source: str) -> HeadInfo | None:
@@ -48,22 +50,7 @@ def find_head(source: str) -> HeadInfo | None:
 
 
 def find_lower_case(source: str) -> bool | None:
-    """Whether the model's text was lowered, if its tokenizer's files say."""
-    found = locate(source)
-    settings = _json_object(found.file(TOKENIZER_CONFIG_NAME))
-    lower_case = settings.get("do_lower_case")
-    if lower_case is None:
-        settings = _json_object(found.file("tokenizer.json")).get("normalizer") or {}
-        lower_case = settings.get("lowercase")
-    if lower_case is not None and not isinstance(lower_case, bool):
-        raise UserError(f"The tokenizer of {source} has do_lower_case {lower_case!r}. Make it true or false.")
-    if lower_case is not None and settings.get("strip_accents") not in (None, lower_case):
-        logger.warning(
-            "The tokenizer of %s sets strip_accents to %s. Here accents are stripped exactly when text is "
-            "lowered, so words with accents get other pieces.",
-            *(source, not lower_case),
-        )
-    return lower_case
+    return tokenizer.do_lower_case if (tokenizer := find_tokenizer(source)) else None
 
 
 def compare_config(config: ModelConfig, source: str) -> None:
@@ -108,13 +95,6 @@ def load_weights(source: str, shapes: Shapes) -> dict[str, np.ndarray]:
         f" Not used: {', '.join(unused)}." if unused else "",
     )
     return values
-
-
-def _json_object(path: str | None) -> dict[str, Any]:
-    content = files.read_json(path) if path else {}
-    if not isinstance(content, dict):
-        raise UserError(f"{path} must be a JSON object.")
-    return content
 
 
 def _parts(names: Iterable[str]) -> list[str]:
@@ -162,8 +142,7 @@ def _differs_by_padding(source: Source, name: str, had: tuple[int, ...], needed:
     fewer, more = sorted((had[0], needed[0]))
     if not any(more == fewer + -fewer % multiple for multiple in _PADDING_MULTIPLES):
         return False
-    vocab_file = source.vocab_file()
-    return vocab_file is None or len(load_vocab(vocab_file)) <= needed[0]
+    return needed[0] >= had[0] or len(source.tokenizer() or ()) <= needed[0]  # No real piece is dropped.
 
 
 def _read(source: Source, tensor: StoredTensor, rows: int) -> np.ndarray:

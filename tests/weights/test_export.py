@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from bert_recipe.cli.main import run_command
 from bert_recipe.data.packing import Packer
+from bert_recipe.data.tokenization import load_tokenizer
 from bert_recipe.errors import UserError
 from bert_recipe.model import weights
 from bert_recipe.model.config import BertConfig
@@ -19,6 +20,7 @@ from bert_recipe.model.heads import BertForPretraining
 from bert_recipe.model.layers import ModelOptions, named_variables
 from bert_recipe.model.trained import TrainedModel
 from tests import synthetic
+from tests.data import toy_tokenizers
 from tests.weights import toys
 from tests.weights.toys import HEADS, assert_same, without
 
@@ -202,8 +204,28 @@ def test_a_bare_checkpoint_needs_a_config_and_a_vocabulary(tmp_path):
             export(source, tmp_path / "out", "huggingface", *flags)
         assert not (tmp_path / "out").exists()
         flags.append(f"{flag}={path}")
-    assert weights.find_lower_case(str(export(source, tmp_path / "out", "huggingface", *flags))) is False
+    assert not weights.find_tokenizer(
+        str(export(source, tmp_path / "out", "huggingface", *flags))
+    ).do_lower_case
 
     synthetic.write_config(config, num_hidden_layers=2, max_position_embeddings=32)
     with pytest.raises(UserError, match="lacks bert/encoder/layer_1"):
         export(source, tmp_path / "out", "huggingface", *flags)
+
+
+@pytest.mark.parametrize("kind", toy_tokenizers.KINDS)
+def test_a_tokenizer_of_any_kind_is_exported_unchanged(tmp_path, kind):
+    own = load_tokenizer(kind(tmp_path / "tokenizer"))
+    source = toys.write_run(tmp_path / "run", BertConfig(**synthetic.MODEL | {"vocab_size": len(own)}), own)
+    for format in ("huggingface", "tf1"):
+        folder = export(source, tmp_path / format, format)
+        exported = weights.find_tokenizer(str(folder))
+        assert exported.digest == own.digest
+        assert exported.ids(text := "Über river covid <e1> 中文.") == own.ids(text)
+        for name in own.files.keys() - {"tokenizer_config.json"}:
+            assert (folder / name).read_text() == own.files[name]
+        assert (
+            read_json(folder / "tokenizer_config.json").items()
+            >= json.loads(own.files["tokenizer_config.json"]).items()
+        )
+    assert read_json(tmp_path / "huggingface/tokenizer_config.json")["model_max_length"] == 512

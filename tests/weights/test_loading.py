@@ -13,6 +13,7 @@ from bert_recipe.distributed import watchdog
 from bert_recipe.errors import UserError
 from bert_recipe.model import weights
 from bert_recipe.model.head_info import HeadInfo
+from tests import synthetic
 from tests.weights import toys
 from tests.weights.toys import CONFIG, HEADS, assert_same, without
 
@@ -40,7 +41,7 @@ def test_a_checkpoint_is_found_by_its_folder_prefix_or_any_file(tmp_path, name, 
     (tmp_path / f"._{name}.index").write_bytes(b"from macOS")
     assert_same(load(source), toys.values())
     assert weights.find_config(source) == CONFIG
-    assert weights.find_vocab(source) == str(tmp_path / "vocab.txt")
+    assert weights.find_tokenizer(source).pieces == tuple(synthetic.VOCAB)
 
 
 def test_optimizer_state_is_passed_over_and_masters_are_preferred(tmp_path, caplog):
@@ -124,7 +125,7 @@ def test_a_name_is_fetched_from_the_hub(tmp_path, monkeypatch):
     toys.write_safetensors(tmp_path / "owner/model")
     monkeypatch.setattr(hub, "fetch", lambda *parts: p if (p := tmp_path.joinpath(*parts)).exists() else None)
     assert_same(load("owner/model"), toys.values())
-    assert weights.find_vocab("owner/model") == str(tmp_path / "owner/model/vocab.txt")
+    assert weights.find_tokenizer("owner/model").pieces == tuple(synthetic.VOCAB)
     refuses("owner/typo", "There is no path owner/typo here, and no model of that name")
     (tmp_path / "owner/model/model.safetensors").unlink()
     refuses("owner/model", "owner/model has no model.safetensors")
@@ -205,7 +206,9 @@ def test_the_vocabularys_padding_is_added_and_removed(tmp_path):
     source = toys.write_checkpoint(tmp_path / "padded", padded)
     assert_same(load(source), toys.values())
 
-    toys.write_vocab(tmp_path / "padded", range(102))  # Now two of the extra rows are real pieces.
+    toys.write_vocab(
+        tmp_path / "padded", [*synthetic.VOCAB, "a", "b"]
+    )  # Now two of the extra rows are real pieces.
     refuses(source, "with shape [104, 16], but the model needs [100, 16]")
 
 
@@ -299,20 +302,13 @@ def test_gelu_means_the_erf_form_in_their_config_however_old_or_however_saved(tm
     assert "num_attention_heads is 4 in --bert_config_file, but 2" in caplog.messages[1]
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "expected"),
-    [
-        ("tokenizer_config.json", {"do_lower_case": False}, False),
-        ("tokenizer_config.json", {"do_lower_case": True}, True),
-        ("tokenizer_config.json", {}, None),
-        ("tokenizer.json", {"normalizer": {"lowercase": False}}, False),
-        ("tokenizer.json", {"normalizer": None}, None),
-    ],
-)
-def test_the_case_comes_from_the_tokenizers_files(tmp_path, name, content, expected):
+@pytest.mark.parametrize("lowers", [False, True])
+def test_the_case_comes_from_the_tokenizers_files(tmp_path, lowers):
     source = toys.write_safetensors(tmp_path)
-    (tmp_path / name).write_text(json.dumps(content), encoding="utf-8-sig")
-    assert weights.find_lower_case(source) is expected
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps({"do_lower_case": lowers}), encoding="utf-8-sig"
+    )
+    assert weights.find_tokenizer(source).ids("W7") == [7 if lowers else 1]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ import safetensors.numpy
 from bert_recipe.model import bundle
 from bert_recipe.model.config import BertConfig
 from bert_recipe.model.head_info import HeadInfo
+from bert_recipe.model.heads import FineTuningModel, PretrainingModel
+from bert_recipe.model.layers import named_variables
 from tests import synthetic
 
 CONFIG = BertConfig(**synthetic.MODEL, max_position_embeddings=32)
@@ -105,6 +107,22 @@ def write_checkpoint(folder, tensors=None, head=None, name="model.ckpt-7"):
     bundle.write_bundle(str(folder / name), values(head) if tensors is None else tensors)
     (folder / "bert_config.json").write_text(CONFIG.to_json_string())
     write_vocab(folder)
+    if head:
+        (folder / "head.json").write_text(head.to_json_string())
+    return str(folder)
+
+
+def write_run(folder, config, tokenizer=None, head=None):
+    """The folder of a run of any model, with random values in every weight."""
+    folder.mkdir(parents=True)
+    model = FineTuningModel(config, head) if head else PretrainingModel(config)
+    rng, variables = np.random.default_rng(0), named_variables(model)
+    tensors = {
+        name: rng.normal(name.endswith("gamma"), 0.2, v.shape).astype("f") for name, v in variables.items()
+    }
+    bundle.write_bundle(str(folder / "model.ckpt-7"), tensors)
+    (folder / "bert_config.json").write_text(config.to_json_string())
+    tokenizer.save(folder) if tokenizer else write_vocab(folder)
     if head:
         (folder / "head.json").write_text(head.to_json_string())
     return str(folder)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bert_recipe import files
-from bert_recipe.data.vocabulary import VOCAB_NAME
+from bert_recipe.data.tokenization import Tokenizer, find_tokenizer
 from bert_recipe.model import bundle
 from bert_recipe.model.config import CONFIG_NAME, ModelConfig, read_config
 from bert_recipe.model.head_info import HEAD_NAME, HeadInfo
@@ -37,8 +37,8 @@ class Source(abc.ABC):
         path = os.path.join(self.folder or "", name)
         return path if files.exists(path) else None
 
-    def vocab_file(self) -> str | None:
-        return self.file(VOCAB_NAME) or self.file("tokenizer.json")
+    def tokenizer(self, do_lower_case: bool | None = None) -> Tokenizer | None:
+        return find_tokenizer(self.file, self.name, do_lower_case)
 
     def config(self) -> ModelConfig | None:
         return read_config(path) if (path := self.file(CONFIG_NAME)) else None
