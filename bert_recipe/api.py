@@ -35,18 +35,18 @@ def pretrain(config: configs.PretrainConfig, callbacks: Iterable[Callbacks] = ()
     """Pre-trains a model, or resumes its run."""
     is_unplaced_demo = config.is_demo and not config.output_dir
     config = config.replace(output_dir=inputs.DEMO_RESULTS) if is_unplaced_demo else config
-    config, sources = inputs.find_records(config)
+    config, sources = inputs.find_pretraining_data(config)
     with runtime.start(config) as started, contextlib.ExitStack() as stack:
-        from bert_recipe.tasks import demo, origin, pretraining
+        from bert_recipe.tasks import demo, origin, pretraining, pretraining_data
 
         if is_unplaced_demo and not config.dry_run:
             config = config.replace(output_dir=started.world.on_chief(demo.fresh_folder))
             started.watch_for_stop_file(config.folder)
         if config.is_demo:
             sources = stack.enter_context(demo.records(config, started.world))
-        model, vocabulary = (demo.MODEL, None) if config.is_demo else origin.find_model(config, started.world)
-        task = pretraining.Pretraining(model, vocabulary, sources, config, started.world)
-        return _run(task, config, started, callbacks)
+        model, tokenizer = (demo.MODEL, None) if config.is_demo else origin.find_model(config, started.world)
+        data = pretraining_data.PretrainingData(model, tokenizer, sources, config, started.world)
+        return _run(pretraining.Pretraining(data), config, started, callbacks)
 
 
 def fine_tune(config: configs.FineTuneConfig, callbacks: Iterable[Callbacks] = ()) -> Result:

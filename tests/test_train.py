@@ -10,7 +10,6 @@ import pytest
 from bert_recipe import UserError
 from bert_recipe.cli import train_defaults
 from bert_recipe.cli.main import run_command
-from bert_recipe.data.manifest import Manifest, SplitSummary
 from tests import processes
 
 
@@ -57,9 +56,8 @@ def test_text_becomes_a_model_over_two_calls(tmp_path):
 )
 def test_defaults_follow_the_text_and_the_machine(monkeypatch, gpu, tokens, expected):
     monkeypatch.setattr(train_defaults, "has_gpu", lambda: gpu)
-    splits = {"train": SplitSummary(100, tokens // 100, tokens, 0, {})}
-    manifest = Manifest("", 128, 20, 30522, True, 0.15, False, 0.1, 1, 0, splits)
-    assert train_defaults.training(manifest, 3, False) == expected
+    text = train_defaults.Text("", 128, 30522, tokens, tokens // 100, False)
+    assert train_defaults.training(text, 3, False) == expected
 
 
 def test_ranks_without_horovod_are_refused_before_any_work(tmp_path, monkeypatch):

@@ -9,13 +9,14 @@ import shlex
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from bert_recipe import files
+from bert_recipe import api, files
 from bert_recipe.cli import train_defaults
-from bert_recipe.data.corpus.settings import Corpus
-from bert_recipe.data.manifest import Manifest, read_manifest
+from bert_recipe.data.corpus.creation import NoSentencePairs
+from bert_recipe.data.corpus.settings import Corpus, RecordsConfig
 from bert_recipe.distributed import launcher
 from bert_recipe.errors import UserError
 from bert_recipe.model.config import BertConfig
@@ -46,14 +47,14 @@ class ChosenSettings(Settings):
 class FromTextConfig(Settings):
     """Goes from a folder of text to a model that transformers loads. Rerun the same command to go on.
 
-    It runs build-vocab, create-pretraining-data, pretrain, report and export, and prints each command first.
-    Flags after a lone -- go to pretrain.
+    It runs build-vocab, create-pretraining-data or tokenize, pretrain, report and export, and prints each
+    command first. Flags after a lone -- go to pretrain.
     """
 
     ARGUMENTS = "pretrain_flags"
 
     pretrain_flags: tuple[str, ...] = ()
-    output_dir: str = setting("Gets records/, run/ with the checkpoints, and model/.", parse=path)
+    output_dir: str = setting("Gets records/ or tokens/, run/ with the checkpoints, and model/.", parse=path)
     init_checkpoint: str | None = setting(
         "A model to go on from, with its vocabulary.", default=None, parse=path
     )
@@ -79,15 +80,16 @@ def from_text(config: FromTextConfig) -> None:
     PretrainConfig.parse_flags(config.pretrain_flags)
     folder = Path(config.output_dir)
     choices = _Choices(folder / "train.json", config)
-    if manifest := read_manifest(folder / "records"):
-        logger.info(
-            "Keeping the records in %s. For changed text, choose another --output_dir.", manifest.folder
-        )
+    if text := train_defaults.find_prepared(folder, config.max_seq_length):
+        logger.info("Keeping %s. For changed text, choose another --output_dir.", text.folder)
     else:
-        manifest = _make_records(config, folder, choices)
+        _prepare_text(config, folder)
+        choices.save()
+        text = train_defaults.find_prepared(folder, config.max_seq_length)
+        assert text
 
     run_folder = folder / "run"
-    steps = _pretrain(config, folder, manifest, choices)
+    steps = _pretrain(config, folder, text, choices)
     if not (run_folder / f"model.ckpt-{steps}.index").exists():
         logger.info(
             "Step %d has not been reached, so nothing is exported. Rerun the same command to go on.", steps
@@ -127,57 +129,71 @@ class _Choices:
         files.write_atomically(self._path, json.dumps(content, indent=2) + "\n")
 
 
-def _make_records(config: FromTextConfig, folder: Path, choices: _Choices) -> Manifest:
+def _prepare_text(config: FromTextConfig, folder: Path) -> None:
+    """Makes records if next sentences can be trained, and otherwise a token store."""
     declared = zip(walk(config.corpus), config.corpus.to_flags(), strict=True)
-    text, lower_case = [flag for one, flag in declared if one.value != one.default], config.do_lower_case
+    text = [flag for one, flag in declared if one.value != one.default]
+    text += [] if config.do_lower_case is None else [f"--do_lower_case={config.do_lower_case}"]
+    wants_pairs = PretrainConfig.parse_flags(config.pretrain_flags).get("next_sentence", True)
     if config.init_checkpoint:
-        from bert_recipe.model import weights
-
-        vocab = weights.find_vocab(config.init_checkpoint)
-        if vocab is None:
-            raise UserError(f"{config.init_checkpoint} has no vocabulary. Put its vocab.txt beside it.")
-        if lower_case is None:
-            lower_case = weights.find_lower_case(config.init_checkpoint)
-    text += ["--nodo_lower_case"] if lower_case is False else []
-    if not config.init_checkpoint:
+        vocab, has_head = _inspect_model(config.init_checkpoint)
+        wants_pairs &= has_head
+    else:
         vocab = str(folder / "vocab.txt")
         size = config.vocab_size or train_defaults.vocab_size(config.corpus.input_file)
         _call("build-vocab", *text, f"--vocab_size={size}", f"--output_file={vocab}")
-    _call(
-        "create-pretraining-data",
-        *text,
-        f"--vocab_file={vocab}",
-        f"--max_seq_length={config.max_seq_length}",
-        f"--max_predictions_per_seq={math.ceil(0.15 * config.max_seq_length)}",
-        "--dupe_factor=2",
-        f"--output_dir={folder / 'records'}",
-    )
-    choices.save()
-    manifest = read_manifest(folder / "records")
-    assert manifest
-    return manifest
+    text.append(f"--vocab_file={vocab}")
+    if wants_pairs:
+        argv = [
+            *text,
+            f"--max_seq_length={config.max_seq_length}",
+            f"--max_predictions_per_seq={math.ceil(0.15 * config.max_seq_length)}",
+            "--dupe_factor=2",
+            f"--output_dir={folder / train_defaults.RECORDS}",
+        ]
+        _show(["create-pretraining-data", *argv])
+        try:  # In this process, to learn why it fails.
+            api.create_pretraining_data(RecordsConfig.from_flags(argv))
+            return
+        except NoSentencePairs:
+            logger.info("The text has no sentence pairs, so the model will learn from masked tokens alone.")
+    _call("tokenize", *text, f"--output_dir={folder / train_defaults.STORE}")
 
 
-def _pretrain(config: FromTextConfig, folder: Path, manifest: Manifest, choices: _Choices) -> int:
+def _inspect_model(name: str) -> tuple[str, bool]:
+    """Where the model's tokenizer is, and whether it has a next-sentence head."""
+    from bert_recipe.model.names import NEXT_SENTENCE
+    from bert_recipe.model.sources.locate import locate
+    from bert_recipe.model.weights import find_tokenizer
+
+    source = locate(name)
+    if find_tokenizer(name) is None:
+        raise UserError(f"{name} has no vocabulary. Put its vocab.txt or tokenizer.json beside it.")
+    place = name if source.folder is None else source.folder or "."
+    return place, f"{NEXT_SENTENCE}/output_weights" in source.tensors()
+
+
+def _pretrain(config: FromTextConfig, folder: Path, text: train_defaults.Text, choices: _Choices) -> int:
     """Returns the step at which the run is complete."""
     given = {name: value for name, value in vars(config.chosen).items() if value is not None}
     chosen = choices.training or train_defaults.training(
-        manifest, config.num_ranks, bool(config.init_checkpoint), **given
+        text, config.num_ranks, bool(config.init_checkpoint), **given
     )
     choices.training = chosen = dataclasses.replace(chosen, **given)
     choices.save()
     if config.init_checkpoint:
         model = f"--init_checkpoint={config.init_checkpoint}"
     else:
-        sizes = BertConfig.standard(chosen.model_size, manifest.vocab_size)
-        sizes = dataclasses.replace(sizes, max_position_embeddings=max(512, manifest.max_seq_length))
+        sizes = BertConfig.standard(chosen.model_size, text.vocab_size)
+        sizes = dataclasses.replace(sizes, max_position_embeddings=max(512, text.max_length))
         files.write_atomically(folder / "bert_config.json", sizes.to_json_string())
         model = f"--bert_config_file={folder / 'bert_config.json'}"
     argv = [
         model,
-        f"--input_files_dir={folder / 'records'}",
+        f"--input_files_dir={text.folder}",
+        f"--max_seq_length={text.max_length}",
         "--dynamic_masking",
-        *chosen.flags(config.num_ranks, manifest),
+        *chosen.flags(config.num_ranks, text),
         f"--output_dir={folder / 'run'}",
         *config.pretrain_flags,
     ]
@@ -185,10 +201,14 @@ def _pretrain(config: FromTextConfig, folder: Path, manifest: Manifest, choices:
     return PretrainConfig.parse_flags(argv)["num_train_steps"]
 
 
+def _show(words: Sequence[str], launch: Sequence[str] = ()) -> None:
+    print(f"\n$ {shlex.join([*launch, 'bert-recipe', *words])}", flush=True)
+
+
 def _call(*words: str, ranks: int = 1) -> None:
     """Runs an ordinary command, and ends this program with its status if it fails."""
     launch = ["horovodrun", "-np", str(ranks)] if ranks > 1 else []
-    print(f"\n$ {shlex.join([*launch, 'bert-recipe', *words])}", flush=True)
+    _show(words, launch)
     if launch:
         launch[:1] = sys.executable, "-m", "horovod.runner.launch"
     with subprocess.Popen([*launch, sys.executable, "-m", "bert_recipe", *words]) as child:

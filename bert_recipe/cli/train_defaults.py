@@ -3,10 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from bert_recipe.data.corpus.documents import find_sources
-from bert_recipe.data.manifest import Manifest
+from bert_recipe.data.manifest import read_manifest
+from bert_recipe.data.store import find_store, read_store_manifest
 from bert_recipe.distributed.install.toolchain import has_gpu
 from bert_recipe.errors import UserError
 from bert_recipe.model.config import STANDARD_SIZES
@@ -14,6 +16,32 @@ from bert_recipe.model.config import STANDARD_SIZES
 # The largest model for which the text has about a token for each parameter.
 _SIZE_BY_TOKENS = ((110e6, "base"), (41e6, "medium"), (29e6, "small"), (11e6, "mini"), (0, "tiny"))
 _MOST_CPU_STEPS = 2000
+
+
+RECORDS, STORE = "records", "tokens"
+
+
+class Text(NamedTuple):
+    """What the choices depend on, of either records or a token store. The counts are of one pass."""
+
+    folder: Path
+    max_length: int
+    vocab_size: int
+    tokens: float
+    examples: float
+    has_held_out: bool
+
+
+def find_prepared(folder: Path, max_length: int) -> Text | None:
+    if manifest := read_manifest(folder / RECORDS):
+        train, passes = manifest.splits["train"], manifest.dupe_factor
+        has_held_out = "eval" in manifest.splits and manifest.splits["eval"].records > 0
+        counts = train.tokens / passes, train.records / passes
+        return Text(folder / RECORDS, max_length, manifest.vocab_size, *counts, has_held_out)
+    if read_store_manifest(folder / STORE) and (store := find_store(folder / STORE)):
+        tokens, has_held_out = len(store.splits["train"].tokens), len(store.splits["eval"]) > 0
+        return Text(folder / STORE, max_length, store.vocab_size, tokens, tokens / max_length, has_held_out)
+    return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,15 +52,14 @@ class Training:
     learning_rate: float
     use_fp16: bool
 
-    def flags(self, ranks: int, manifest: Manifest) -> list[str]:
+    def flags(self, ranks: int, text: Text) -> list[str]:
         share, remainder = divmod(self.global_batch_size, ranks)
         if remainder:
             raise UserError(
                 f"The global batch of {self.global_batch_size} does not divide among --num_ranks={ranks}."
             )
-        fits = max(1, 4096 // manifest.max_seq_length)  # Tokens that BERT-base trains on in 16 GB.
+        fits = max(1, 4096 // text.max_length)  # Tokens that BERT-base trains on in 16 GB.
         steps = self.num_train_steps
-        has_held_out = "eval" in manifest.splits and manifest.splits["eval"].records
         return [
             f"--global_batch_size={self.global_batch_size}",
             f"--train_batch_size={max(size for size in range(1, fits + 1) if share % size == 0)}",
@@ -41,7 +68,7 @@ class Training:
             f"--num_warmup_steps={steps // 10}",
             f"--display_loss_steps={max(1, min(100, steps // 50))}",
             "--save_checkpoints_secs=600",
-            *([f"--eval_every_steps={max(1, steps // 5)}"] if has_held_out else []),
+            *([f"--eval_every_steps={max(1, steps // 5)}"] if text.has_held_out else []),
             *(["--use_fp16"] if self.use_fp16 else []),
         ]
 
@@ -52,15 +79,14 @@ def vocab_size(text: Sequence[str]) -> int:
     return min(30522, max(1000, int(round(3 * math.sqrt(size), -3))))
 
 
-def training(manifest: Manifest, ranks: int, is_continued: bool, **given: Any) -> Training:
+def training(text: Text, ranks: int, is_continued: bool, **given: Any) -> Training:
     """Settings that go with those `given`."""
-    gpu, train = has_gpu(), manifest.splits["train"]
-    tokens = train.tokens / manifest.dupe_factor
-    suited = next(size for least, size in _SIZE_BY_TOKENS if tokens >= least) if gpu else "tiny"
+    gpu = has_gpu()
+    suited = next(size for least, size in _SIZE_BY_TOKENS if text.tokens >= least) if gpu else "tiny"
     size = given.get("model_size", suited)
     batch = given.get("global_batch_size") or ranks * math.ceil((256 if gpu else 32) / ranks)
     # BERT saw its text 40 times. A trained model needs far fewer passes to adapt to a new one.
-    steps = max(100, round((3 if is_continued else 40) * train.records / manifest.dupe_factor / batch))
+    steps = max(100, round((3 if is_continued else 40) * text.examples / batch))
     # LAMB's rate goes with the root of the batch size (You et al., 2020), and wider models take less.
     rate = (5e-4 if is_continued else 5e-3 * 128 / STANDARD_SIZES[size][1]) * math.sqrt(batch / 32)
     return Training(size, batch, steps if gpu else min(steps, _MOST_CPU_STEPS), float(f"{rate:.2g}"), gpu)

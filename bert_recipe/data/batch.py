@@ -13,6 +13,8 @@ Shape legend, here and in the model:
 import bisect
 import dataclasses
 import itertools
+import operator
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +28,7 @@ Array = Any  # A NumPy array on the host, a tensor inside the step.
 PADDING = -1
 MAX_SHAPES = 4
 _MIN_SAVING = 0.005  # A further shape must save this share of the work to be worth its compilation.
+_SPARE_DEVIATIONS = 6
 _MAX_EXAMPLES_PER_ROW = 8
 _TENSOR_CORE_MULTIPLE = 8
 
@@ -96,6 +99,7 @@ class Packer:
     max_positions: int
     shapes: tuple[Shape, ...]  # From the smallest to the largest.
     examples_per_row: int = 1
+    parts: int = 1  # A list's rows are dealt out to this many micro-batches, or more if they do not fit.
 
     @classmethod
     def padded(cls, max_length: int, max_positions: int, batch_size: int) -> "Packer":
@@ -110,85 +114,83 @@ class Packer:
         """
         limit = self.shapes[-1]._replace(examples=self.shapes[-1].rows * _MAX_EXAMPLES_PER_ROW)
         roomy = dataclasses.replace(self, shapes=(limit,), examples_per_row=_MAX_EXAMPLES_PER_ROW)
-        needs = sorted(group.need for sample in samples for group in roomy.group(sample))
-        any_row = Shape(self.max_length, 1, self.max_positions, min(_MAX_EXAMPLES_PER_ROW, len(samples[0])))
-        envelopes = itertools.accumulate(needs, lambda a, b: Shape(*map(max, a, b)), initial=any_row)
-        candidates = sorted(
-            {e._replace(tokens=_round_up(e.tokens), positions=_round_up(e.positions)) for e in envelopes}
+        needs = [group.need for sample in samples for group in roomy.group(sample)]
+        shapes = _best_shapes(needs, self._any_row(min(_MAX_EXAMPLES_PER_ROW, len(samples[0]))), max_shapes)
+        return dataclasses.replace(
+            self, shapes=shapes, examples_per_row=min(_MAX_EXAMPLES_PER_ROW, shapes[-1].examples)
         )
 
-        def work(shapes: list[Shape]) -> int:
-            return sum(next(shape for shape in shapes if shape.holds(need)).tokens for need in needs)
+    def dealing(self, samples: Sequence[Sequence[Example]], parts: int, max_shapes: int) -> "Packer":
+        """A packer that deals the rows of a list like `samples` out to exactly `parts` micro-batches.
 
-        # The largest candidate holds everything. The others are added in the order of what they save.
-        chosen = candidates[-1:]
-        while len(chosen) < max_shapes:
-            best = min((sorted({*chosen, candidate}) for candidate in candidates), key=work)
-            if work(best) > (1 - _MIN_SAVING) * work(chosen):
-                break
-            chosen = best
-        examples_per_row = min(_MAX_EXAMPLES_PER_ROW, chosen[-1].examples)
-        return dataclasses.replace(self, shapes=tuple(chosen), examples_per_row=examples_per_row)
+        Its largest shape has room to spare, because all ranks wait for one that needs a further micro-batch.
+        """
+        mean_length = np.mean([len(example.token_ids) for sample in samples for example in sample])
+        per_row = max(_MAX_EXAMPLES_PER_ROW, 2 * round(self.max_length / mean_length))
+        roomy = dataclasses.replace(
+            self, shapes=(Shape(*[sys.maxsize] * 4),), examples_per_row=per_row, parts=parts
+        )
+        needs = [group.need for sample in samples for group in roomy.group(sample)]
+        rare = np.ceil(np.mean(needs, 0) + _SPARE_DEVIATIONS * np.std(needs, 0)).astype(int)
+        largest = Shape(*np.maximum(rare, np.max(needs, 0) + np.array([0, 1, 0, per_row])).tolist())
+        return dataclasses.replace(
+            roomy, shapes=_best_shapes([*needs, largest], self._any_row(per_row), max_shapes)
+        )
 
     def group(self, examples: Sequence[Example]) -> list[Group]:
+        rows = self._fill_rows(examples)
+        return [
+            group for part in range(self.parts) for group in self._join(rows[part :: self.parts], examples)
+        ]
+
+    def assemble(self, examples: Sequence[Example], group: Group) -> Batch:
+        """Copies the examples of `group` into the smallest shape that holds them."""
+        shape = next(shape for shape in self.shapes if shape.holds(group.need))
+        chosen = [examples[index] for index in group.indices]
+        numbers = np.arange(len(chosen))
+        rows = np.arange(len(group.rows)).repeat([len(row) for row in group.rows])  # Of each example.
+        lengths = np.array([len(example.token_ids) for example in chosen])
+        counts = np.array([len(example.positions) for example in chosen])
+        starts, tokens = lengths.cumsum() - lengths, np.arange(group.need.tokens)
+        positions = np.concatenate([example.positions for example in chosen]) + starts.repeat(counts)
+        # In a row, each example's positions are followed by its [CLS].
+        reads = np.insert(np.arange(len(positions)), counts.cumsum(), shape.positions + numbers)
+        read_width = _round_up(self.max_positions + self.examples_per_row)
+        labels = np.array([example.label for example in chosen])
+        return Batch(
+            token_ids=_padded(np.concatenate([example.token_ids for example in chosen]), shape.tokens),
+            segment_ids=_padded(np.concatenate([example.segment_ids for example in chosen]), shape.tokens),
+            position_ids=_padded(tokens - starts.repeat(lengths), shape.tokens),
+            token_grid=_grid(tokens, lengths, rows, shape.tokens, (shape.rows, _round_up(self.max_length))),
+            read_tokens=np.append(_padded(positions, shape.positions), _padded(starts, shape.examples)),
+            read_grid=_grid(
+                reads, counts + 1, rows, shape.positions + shape.examples, (shape.rows, read_width)
+            ),
+            position_labels=_padded(np.concatenate([one.position_labels for one in chosen]), shape.positions),
+            position_examples=_padded(numbers.repeat(counts), shape.positions),
+            position_weights=_padded(np.ones(len(positions)), shape.positions, np.float32),
+            labels=_padded(labels, shape.examples, np.float32 if labels.dtype.kind == "f" else np.int32),
+            example_weights=_padded(np.ones(len(chosen)), shape.examples, np.float32),
+        )
+
+    def batches(self, examples: Sequence[Example]) -> Iterator[Batch]:
+        return (self.assemble(examples, group) for group in self.group(examples))
+
+    def _any_row(self, examples: int) -> Shape:
+        return Shape(self.max_length, 1, self.max_positions, examples)
+
+    def _join(self, rows: Sequence[list[int]], examples: Sequence[Example]) -> list[Group]:
+        """Fills one micro-batch after another with `rows`."""
         groups: list[Group] = []
-        for row in self._fill_rows(examples):
+        for row in rows:
             tokens = sum(len(examples[index].token_ids) for index in row)
             need = Shape(tokens, 1, sum(len(examples[index].positions) for index in row), len(row))
-            joined = Shape(*map(sum, zip(groups[-1].need, need, strict=True))) if groups else None
+            joined = Shape(*map(operator.add, groups[-1].need, need)) if groups else None
             if joined and self.shapes[-1].holds(joined):
                 groups[-1] = Group([*groups[-1].rows, row], joined)
             else:
                 groups.append(Group([row], need))
         return groups
-
-    def assemble(self, examples: Sequence[Example], group: Group) -> Batch:
-        """Copies the examples of `group` into the smallest shape that holds them."""
-        shape = next(shape for shape in self.shapes if shape.holds(group.need))
-        reads = _round_up(self.max_positions + self.examples_per_row)
-        label = np.asarray(examples[group.rows[0][0]].label)
-        label_type = np.float32 if label.dtype.kind == "f" else np.int32
-        batch = Batch(
-            token_ids=np.zeros(shape.tokens, np.int32),
-            segment_ids=np.zeros(shape.tokens, np.int32),
-            position_ids=np.zeros(shape.tokens, np.int32),
-            token_grid=_empty_grid(shape.tokens, shape.rows, _round_up(self.max_length)),
-            read_tokens=np.zeros(shape.positions + shape.examples, np.int32),
-            read_grid=_empty_grid(shape.positions + shape.examples, shape.rows, reads),
-            position_labels=np.zeros(shape.positions, np.int32),
-            position_examples=np.zeros(shape.positions, np.int32),
-            position_weights=np.zeros(shape.positions, np.float32),
-            labels=np.zeros((shape.examples, *label.shape), label_type),
-            example_weights=np.zeros(shape.examples, np.float32),
-        )
-        first_token = first_position = number = 0
-        for row, indices in enumerate(group.rows):
-            token_column = read_column = 0
-            for example in (examples[index] for index in indices):
-                tokens = first_token + np.arange(len(example.token_ids))
-                batch.token_ids[tokens] = example.token_ids
-                batch.segment_ids[tokens] = example.segment_ids
-                batch.position_ids[tokens] = tokens - first_token
-                token_column = _place(batch.token_grid, tokens, row, token_column, number)
-
-                positions = first_position + np.arange(len(example.positions))
-                batch.position_labels[positions] = example.position_labels
-                batch.position_examples[positions] = number
-                batch.position_weights[positions] = 1
-                batch.labels[number] = example.label
-                batch.example_weights[number] = 1
-
-                entries = np.append(positions, shape.positions + number)
-                batch.read_tokens[entries] = first_token + np.append(example.positions, 0)
-                read_column = _place(batch.read_grid, entries, row, read_column, number)
-
-                first_token += len(tokens)
-                first_position += len(positions)
-                number += 1
-        return batch
-
-    def batches(self, examples: Sequence[Example]) -> Iterator[Batch]:
-        return (self.assemble(examples, group) for group in self.group(examples))
 
     def _fill_rows(self, examples: Sequence[Example]) -> list[list[int]]:
         """Best-fit decreasing: each example, longest first, goes to the fullest row that has room."""
@@ -211,14 +213,40 @@ class Packer:
         return rows
 
 
-def _empty_grid(entries: int, rows: int, width: int) -> Grid:
-    return Grid(*(np.full(size, PADDING, np.int32) for size in ((rows, width), entries, (rows, width))))
+def _best_shapes(needs: Sequence[Shape], smallest: Shape, most: int) -> tuple[Shape, ...]:
+    """Up to `most` shapes, each of which holds those before it, that waste the fewest tokens on `needs`."""
+    envelopes = itertools.accumulate(sorted(needs), lambda a, b: Shape(*map(max, a, b)), initial=smallest)
+    candidates = sorted(
+        {e._replace(tokens=_round_up(e.tokens), positions=_round_up(e.positions)) for e in envelopes}
+    )
+
+    def work(shapes: list[Shape]) -> int:
+        return sum(next(shape for shape in shapes if shape.holds(need)).tokens for need in needs)
+
+    # The largest candidate holds everything. The others are added in the order of what they save.
+    chosen = candidates[-1:]
+    while len(chosen) < most:
+        best = min((sorted({*chosen, candidate}) for candidate in candidates), key=work)
+        if work(best) > (1 - _MIN_SAVING) * work(chosen):
+            break
+        chosen = best
+    return tuple(chosen)
 
 
-def _place(grid: Grid, entries: np.ndarray, row: int, column: int, example: int) -> int:
-    """Puts `entries` side by side from `column` on, and returns the next free column."""
-    end = column + len(entries)
-    grid.sources[row, column:end] = entries
-    grid.sequence_ids[row, column:end] = example
-    grid.slots[entries] = row * grid.sources.shape[1] + np.arange(column, end)
-    return end
+def _padded(values: np.ndarray, size: int, dtype: type = np.int32) -> np.ndarray:
+    buffer: np.ndarray = np.zeros((size, *values.shape[1:]), dtype)
+    buffer[: len(values)] = values
+    return buffer
+
+
+def _grid(
+    entries: np.ndarray, counts: np.ndarray, rows: np.ndarray, size: int, shape: tuple[int, int]
+) -> Grid:
+    """Puts `entries` side by side. For each example in turn, `counts` says how many, and `rows` where."""
+    grid = Grid(*(np.full(part, PADDING, np.int32) for part in (shape, size, shape)))
+    starts = counts.cumsum() - counts
+    slots = np.arange(len(entries)) + (rows * shape[1] - starts[rows.searchsorted(rows)]).repeat(counts)
+    grid.sources.ravel()[slots] = entries
+    grid.sequence_ids.ravel()[slots] = np.arange(len(counts)).repeat(counts)
+    grid.slots[entries] = slots
+    return grid

@@ -4,25 +4,31 @@ import numpy as np
 
 from bert_recipe.data.tokenization import Tokenizer
 
-_MASKED_SHARE = 0.8
-_REPLACED_SHARE = 0.1  # The other targets stay as they are.
+MASKED_SHARE = 0.8
+REPLACED_SHARE = 0.1  # The other targets stay as they are.
+
+
+def replacement_ids(tokenizer: Tokenizer) -> np.ndarray:
+    """The ids that may stand in for a target at random."""
+    return np.setdiff1d(
+        np.flatnonzero([bool(piece) for piece in tokenizer.pieces]), list(tokenizer.special_ids)
+    )
 
 
 class Masker:
-    """Masks examples. The result depends only on the tokens and on the state of the generator."""
+    """Masks records. The result depends only on the tokens and on the state of the generator."""
 
     def __init__(
         self, tokenizer: Tokenizer, masked_lm_prob: float, max_predictions: int, whole_word: bool = False
     ) -> None:
         self.vocab_size = len(tokenizer)
         self._masked_lm_prob = masked_lm_prob
-        self._max_predictions = max_predictions
+        self.max_predictions = max_predictions
         self._mask_id = tokenizer.mask_id
         ids = np.arange(len(tokenizer))
         self._can_be_target = ~np.isin(ids, [tokenizer.cls_id, tokenizer.sep_id, *tokenizer.ids_for("pad")])
         self._joins_previous = tokenizer.continues_word if whole_word else np.zeros(len(ids), bool)
-        is_blank = np.array([not piece for piece in tokenizer.pieces])
-        self._replacements = ids[~is_blank & ~np.isin(ids, list(tokenizer.special_ids))]
+        self._replacements = replacement_ids(tokenizer)
 
     def mask(
         self, token_ids: np.ndarray, rng: np.random.Generator
@@ -42,8 +48,8 @@ class Masker:
         is_target = self._choose_targets(token_ids, lengths, rng)
         originals = token_ids[is_target]
         draws = rng.random(len(originals))
-        shown = np.where(draws < _MASKED_SHARE, self._mask_id, originals)
-        is_replaced = draws >= 1 - _REPLACED_SHARE
+        shown = np.where(draws < MASKED_SHARE, self._mask_id, originals)
+        is_replaced = draws >= 1 - REPLACED_SHARE
         shown[is_replaced] = self._replacements[rng.integers(len(self._replacements), size=is_replaced.sum())]
         masked_ids = token_ids.copy()
         masked_ids[is_target] = shown
@@ -68,7 +74,7 @@ class Masker:
         order = rng.permuted(flat_positions, axis=1)
         sizes = np.bincount(words[is_text], minlength=batch * width)[order]  # 0 where no word starts.
 
-        quota = np.rint(lengths[:, None] * self._masked_lm_prob).astype(int).clip(1, self._max_predictions)
+        quota = np.rint(lengths[:, None] * self._masked_lm_prob).astype(int).clip(1, self.max_predictions)
         is_chosen = np.zeros(batch * width, bool)
         while (sizes := sizes * (sizes <= quota)).any():
             taken = sizes * (sizes.cumsum(axis=1) <= quota)

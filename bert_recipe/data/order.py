@@ -14,7 +14,7 @@ _FEISTEL_ROUNDS = 8
 _POOL_SIZE = EXAMPLES_PER_BLOCK * BLOCKS_PER_POOL
 
 
-def _scramble(values: np.ndarray) -> np.ndarray:
+def scramble(values: np.ndarray) -> np.ndarray:
     """A bijection of 64-bit words, with SplitMix64's constants."""
     values = values + np.uint64(0x9E3779B97F4A7C15)
     for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
@@ -22,11 +22,11 @@ def _scramble(values: np.ndarray) -> np.ndarray:
     return values ^ (values >> np.uint64(31))
 
 
-def _hash(values: np.ndarray, *keys: int) -> np.ndarray:
+def hash_of(values: np.ndarray, *keys: int) -> np.ndarray:
     state = np.zeros(1, np.uint64)
     for key in keys:
-        state = _scramble(state ^ np.uint64(key % 2**64))
-    return _scramble(_scramble(values.astype(np.uint64)) ^ state)
+        state = scramble(state ^ np.uint64(key % 2**64))
+    return scramble(scramble(values.astype(np.uint64)) ^ state)
 
 
 def permute(indices: np.ndarray, size: int, *keys: int) -> np.ndarray:
@@ -36,13 +36,13 @@ def permute(indices: np.ndarray, size: int, *keys: int) -> np.ndarray:
     of range ("cycle walking") narrows that to a permutation of `range(size)`.
     """
     half_bits = max((size.bit_length() + 1) // 2, 4)  # Narrower halves mix badly.
-    round_keys = _hash(np.arange(_FEISTEL_ROUNDS), *keys)
+    round_keys = hash_of(np.arange(_FEISTEL_ROUNDS), *keys)
     values = indices.astype(np.uint64)
     pending = np.arange(len(values))
     while len(pending):
         left, right = np.divmod(values[pending], 1 << half_bits)
         for round_key in round_keys:
-            left, right = right, left ^ (_scramble(right ^ round_key) >> (64 - half_bits))
+            left, right = right, left ^ (scramble(right ^ round_key) >> (64 - half_bits))
         values[pending] = (left << half_bits) | right
         pending = pending[values[pending] >= size]
     return values.astype(np.int64)
@@ -74,11 +74,11 @@ class ShuffledOrder:
 
     def _shuffle_blocks(self, epoch: int) -> tuple[np.ndarray, int]:
         """The blocks in this epoch's order, and the pool that holds the short one."""
-        blocks = _hash(np.arange(-(-self._size // EXAMPLES_PER_BLOCK)), self._seed, epoch).argsort()
+        blocks = hash_of(np.arange(-(-self._size // EXAMPLES_PER_BLOCK)), self._seed, epoch).argsort()
         return blocks, int(blocks.argmax()) // BLOCKS_PER_POOL
 
     def _shuffle_pool(self, epoch: int, pool: int) -> np.ndarray:
         blocks = self._blocks(epoch)[0][pool * BLOCKS_PER_POOL : (pool + 1) * BLOCKS_PER_POOL]
         members = (blocks[:, None] * EXAMPLES_PER_BLOCK + np.arange(EXAMPLES_PER_BLOCK)).ravel()
         members = members[members < self._size]
-        return members[_hash(np.arange(len(members)), self._seed, epoch, pool).argsort()]
+        return members[hash_of(np.arange(len(members)), self._seed, epoch, pool).argsort()]

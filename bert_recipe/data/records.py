@@ -169,6 +169,7 @@ class PretrainingRecords:
         self.fingerprint = records.fingerprint
         first = self._features(0)
         self.max_length, self.max_positions = len(first["input_ids"]), len(first["masked_lm_ids"])
+        self._stored_positions = self.max_positions
         for flag, given, found in (
             ("max_seq_length", limits.max_seq_length, self.max_length),
             ("max_predictions_per_seq", limits.max_predictions_per_seq, self.max_positions),
@@ -188,7 +189,7 @@ class PretrainingRecords:
 
     def mask_dynamically(self, masker: Masker, seed: int) -> None:
         """From now on, each example is masked afresh in each epoch."""
-        self._masker, self._seed = masker, seed
+        self._masker, self._seed, self.max_positions = masker, seed, masker.max_predictions
 
     def __len__(self) -> int:
         return len(self._records)
@@ -227,7 +228,7 @@ class PretrainingRecords:
     def _check_sizes(self, index: int, features: Features) -> None:
         sizes = dict.fromkeys(TOKEN_FEATURES, self.max_length) | {_LABEL: 1}
         for name in FEATURES:
-            if len(features[name]) != (size := sizes.get(name, self.max_positions)):
+            if len(features[name]) != (size := sizes.get(name, self._stored_positions)):
                 raise self._fault(
                     index,
                     f"it has {len(features[name])} {name}, but {self._records.describe(0)} sets the size at "

@@ -12,6 +12,7 @@ The tokenizer's files lie beside the manifest. `corpus.tokenizing` writes a stor
 import dataclasses
 import functools
 import hashlib
+import mmap
 import os
 from typing import Any
 
@@ -39,6 +40,12 @@ class StoreSplit:
 
     def __len__(self) -> int:
         return len(self.ends)
+
+    def expect_scattered_reads(self) -> None:
+        """Stops the kernel from reading far ahead, into text that is other ranks' to read."""
+        for array in (self.tokens, self.ends):
+            if isinstance(mapping := getattr(array.base, "base", None), mmap.mmap):
+                mapping.madvise(mmap.MADV_RANDOM)
 
     def document(self, number: int) -> np.ndarray:
         return self.tokens[self.ends[number - 1] if number else 0 : self.ends[number]]

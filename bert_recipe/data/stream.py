@@ -34,13 +34,14 @@ class Stream(abc.ABC):
     def packer(self, batch_size: int, ranks: int, micro_batch_size: int, max_shapes: int | None) -> Packer:
         """What lays a share out in micro-batches. With no `max_shapes`, each example is padded."""
         padded = Packer.padded(self.max_length, self.max_positions, micro_batch_size)
-        count = max(1, min(_SAMPLE_SHARES, _SAMPLE_EXAMPLES * ranks // batch_size))
-        # The sample also finds most faults of the data before the first update.
-        samples = [
-            self.share(Cursor(n // ranks, n // ranks * batch_size), batch_size, n % ranks, ranks)
-            for n in range(count)
-        ]
+        samples = self.samples(batch_size, ranks)  # They also find most faults of the data before training.
         return padded.fitted(samples, max_shapes) if max_shapes else padded
+
+    def samples(self, batch_size: int, ranks: int) -> list[list[Example]]:
+        """The first few shares of the stream."""
+        count = max(1, min(_SAMPLE_SHARES, _SAMPLE_EXAMPLES * ranks // batch_size))
+        cursors = (Cursor(number // ranks, number // ranks * batch_size) for number in range(count))
+        return [self.share(cursor, batch_size, n % ranks, ranks) for n, cursor in enumerate(cursors)]
 
     def describe(self, examples_to_draw: int) -> str:
         epochs = examples_to_draw / self.epoch_size

@@ -1,7 +1,6 @@
 """A WordPiece vocabulary, from a file, a model's folder or the Hugging Face Hub."""
 
 import dataclasses
-import json
 import logging
 import os
 import re
@@ -75,14 +74,6 @@ class Vocabulary:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         files.write_atomically(path, self.as_text())
-
-
-def tokenizer_files(vocabulary: Vocabulary, do_lower_case: bool | None) -> dict[str, str]:
-    """The contents, by name, of what a model's folder needs to tokenize text."""
-    contents = {VOCAB_NAME: vocabulary.as_text()}
-    if do_lower_case is not None:
-        contents[TOKENIZER_CONFIG_NAME] = json.dumps({"do_lower_case": do_lower_case}) + "\n"
-    return contents
 
 
 def load_vocab(source: str | os.PathLike[str]) -> Vocabulary:

@@ -39,18 +39,9 @@ def find_tokenizer(source: str, do_lower_case: bool | None = None) -> Tokenizer 
     return locate(source).tokenizer(do_lower_case)
 
 
-def find_vocab(source: str) -> str | None:
-    """A path for `load_vocab`."""
-    return next(filter(None, map(locate(source).file, ("vocab.txt", "tokenizer.json"))), None)
-
-
 def find_head(source: str) -> HeadInfo | None:
     """What a fine-tuned model predicts. None for any other model, and where the source does not say."""
     return locate(source).head()
-
-
-def find_lower_case(source: str) -> bool | None:
-    return tokenizer.do_lower_case if (tokenizer := find_tokenizer(source)) else None
 
 
 def compare_config(config: ModelConfig, source: str) -> None:

@@ -19,30 +19,47 @@ class DataSettings(Settings):
     """Data."""
 
     input_files_dir: tuple[str, ...] = setting(
-        "Folders of training records, separated by commas.", default=(), parse=paths
+        "Token stores, or folders of records, separated by commas.", default=(), parse=paths
+    )
+    input_weights: tuple[float, ...] = setting(
+        "Each store's share of the tokens, such as 0.7,0.3. Default: by their sizes.", default=()
     )
     input_file: tuple[str, ...] = setting("Training records as files or patterns.", default=(), parse=paths)
     eval_files_dir: tuple[str, ...] = setting(
-        "Folders, files or patterns of held-out records.", default=(), parse=paths
+        "Held-out stores, or records as folders, files or patterns. Default: the training data's eval/.",
+        default=(),
+        parse=paths,
     )
     max_eval_steps: int = setting(
-        "Evaluate this many x --eval_batch_size examples. 0 takes all.", default=100, minimum=0
+        "Evaluate this many x --eval_batch_size examples of each source. 0 takes all.", default=100, minimum=0
     )
-    max_seq_length: int | None = setting("Read from records, and checked if given.", default=None, minimum=1)
-    max_predictions_per_seq: int | None = setting("Likewise.", default=None, minimum=1)
-    dynamic_masking: bool = setting("Mask each example afresh in each epoch.", default=False)
+    max_seq_length: int | None = setting(
+        "Tokens in an example. Default: 128 from a store. Records have their own.", default=None, minimum=1
+    )
+    max_predictions_per_seq: int | None = setting(
+        "Checked against the data, if given.", default=None, minimum=1
+    )
+    dynamic_masking: bool | None = setting(
+        "Mask each record afresh in each epoch, as a store's text always is. Default: off.", default=None
+    )
     masked_lm_prob: float | None = setting(
-        "For --dynamic_masking. Default: the manifest's, or 0.15.", default=None, minimum=0, maximum=1
+        "The share of tokens to predict. Default: the records' own, or 0.15.",
+        default=None,
+        minimum=0,
+        maximum=1,
     )
     do_whole_word_mask: bool | None = setting(
-        "For --dynamic_masking. Default: the manifest's, or off.", default=None
+        "Predict all pieces of a word, or none. Default: as in the records, or off.", default=None
+    )
+    next_sentence: bool | None = setting(
+        "Train the next-sentence head. Default: on for records, if the model has one.", default=None
     )
 
 
 class PretrainConfig(EncoderTrainConfig):
-    """Pre-trains BERT on records, on one process or on Horovod's ranks. Rerun the same command to resume.
+    """Pre-trains an encoder on token stores or records, in one process or on Horovod's ranks.
 
-    With no model and no data given, it runs a small demo.
+    Rerun the same command to resume. With no model and no data given, it runs a small demo.
     """
 
     data: DataSettings = DataSettings()

@@ -32,7 +32,7 @@ def records(config: PretrainConfig, world: World) -> Iterator[Sources]:
     with tempfile.TemporaryDirectory(prefix="bert-recipe-demo-") as scratch:
         with world.failing_together():
             folder = sample.make_sample_records(scratch, settings)
-        yield Sources([os.path.join(folder, "train")], [os.path.join(folder, "eval")])
+        yield Sources([os.path.join(folder, "train")], [], {"demo": [os.path.join(folder, "eval")]})
 
 
 def fresh_folder() -> str:

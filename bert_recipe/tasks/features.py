@@ -14,8 +14,7 @@ import tensorflow as tf
 from bert_recipe import files
 from bert_recipe.data.decoding import numbered_lines
 from bert_recipe.data.labelled.framing import truncate
-from bert_recipe.data.tokenization import FullTokenizer
-from bert_recipe.data.vocabulary import CLS, SEP
+from bert_recipe.data.tokenization import Tokenizer
 from bert_recipe.errors import UserError
 from bert_recipe.model.trained import TrainedModel
 from bert_recipe.plurals import counted
@@ -82,20 +81,21 @@ def _read(config: FeaturesConfig) -> Iterator[tuple[int, str]]:
             yield number - 1, text
 
 
-def _tokenize(tokenizer: FullTokenizer, number: int, text: str, max_length: int) -> _Line:
+def _tokenize(tokenizer: Tokenizer, number: int, text: str, max_length: int) -> _Line:
     head, *tail = map(tokenizer.ids, text.rsplit(_PAIR_SEPARATOR, 1))
     segments = [head, *filter(None, tail)]
-    room = max_length - 1 - len(segments)
-    first, *others = map(tokenizer.convert_ids_to_tokens, truncate(segments, room))
-    first, second = [CLS, *first, SEP], [*others[0], SEP] if any(others) else []
-    return _Line(number, first + second, [0] * len(first) + [1] * len(second), sum(map(len, segments)) > room)
+    room = max_length - tokenizer.special_count(len(segments))
+    first, *others = truncate(segments, room)
+    ids, segment_ids = tokenizer.frame(first, *filter(None, others))
+    tokens = [tokenizer.pieces[index] for index in ids]
+    return _Line(number, tokens, segment_ids.tolist(), sum(map(len, segments)) > room)
 
 
-def _pad(tokenizer: FullTokenizer, batch: Sequence[_Line]) -> np.ndarray:
+def _pad(tokenizer: Tokenizer, batch: Sequence[_Line]) -> np.ndarray:
     """Ids, mask and segments, as long as the batch's longest line."""
     inputs = np.zeros((3, len(batch), max(len(line.tokens) for line in batch)), np.int32)
     for row, line in enumerate(batch):
-        ids = tokenizer.convert_tokens_to_ids(line.tokens)
+        ids = [tokenizer.vocab[token] for token in line.tokens]
         inputs[:, row, : len(ids)] = ids, [1] * len(ids), line.segment_ids
     return inputs
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from bert_recipe.data.vocabulary import CLS, MASK, SEP
+from bert_recipe.data.vocabulary import MASK
 from bert_recipe.errors import UserError
 from bert_recipe.model.trained import TrainedModel
 
@@ -18,14 +18,17 @@ class Candidate(NamedTuple):
 def fill_mask(model: TrainedModel, text: str, top_k: int = 5) -> list[list[Candidate]]:
     """The candidates for each `[MASK]` in `text`, likeliest first. Each gap is filled by itself."""
     tokenizer = model.require_tokenizer()
-    tokenizer.vocabulary.require(MASK)
-    first, *rest = map(tokenizer.tokenize, text.split(MASK))
-    tokens = [CLS, *first, *(token for stretch in rest for token in (MASK, *stretch)), SEP]
+    # The gap takes the space before it along, as the mask token of a byte-level tokenizer does.
+    *before_gaps, last = text.replace(tokenizer.pieces[tokenizer.mask_id], MASK).split(MASK)
+    ids = [
+        index for stretch in before_gaps for index in (*tokenizer.ids(stretch.rstrip()), tokenizer.mask_id)
+    ]
+    tokens, _ = tokenizer.frame([*ids, *tokenizer.ids(last)])
     if len(tokens) > (limit := model.config.max_length):
         raise UserError(f"The text has {len(tokens)} tokens, and the model takes {limit}. Shorten it.")
 
-    states = model.encoder(tf.constant([tokenizer.convert_tokens_to_ids(tokens)])).sequence_output[0]
-    at_gaps = tf.boolean_mask(states, [token == MASK for token in tokens])
+    states = model.encoder(tokens[None]).sequence_output[0]
+    at_gaps = tf.boolean_mask(states, tokens == tokenizer.mask_id)
     pieces = tokenizer.vocabulary.pieces  # Fewer than the logits, if the model's vocabulary is padded.
     probabilities = tf.nn.softmax(model.masked_language_logits(at_gaps)).numpy()[:, : len(pieces)]
     return [

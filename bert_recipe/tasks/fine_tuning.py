@@ -5,7 +5,6 @@ from typing import Any
 
 from bert_recipe.data.labelled.framing import Framer
 from bert_recipe.data.labelled.splits import Split
-from bert_recipe.data.vocabulary import tokenizer_files
 from bert_recipe.errors import UserError
 from bert_recipe.model.config import ModelConfig
 from bert_recipe.model.head_info import HEAD_NAME, HeadInfo
@@ -52,9 +51,7 @@ class FineTuning(Task):
         return FineTuningModel(self.config, self.head, options)
 
     def run_files(self) -> Mapping[str, str]:
-        tokenizer = self.start.tokenizer
-        contents = tokenizer_files(tokenizer.vocabulary, tokenizer.do_lower_case)
-        return contents | {HEAD_NAME: self.head.to_json_string()}
+        return {**self.start.tokenizer.files, HEAD_NAME: self.head.to_json_string()}
 
     def identity(self) -> Mapping[str, Any]:
         return {"the head": _describe(self.head)}

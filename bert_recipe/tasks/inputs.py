@@ -1,16 +1,31 @@
 """Which files a run reads, and so what work it does. This is settled before TensorFlow is imported."""
 
 import dataclasses
+import itertools
+import logging
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
+from urllib.parse import quote
 
+from bert_recipe import files
 from bert_recipe.data.labelled.labels import label_key
 from bert_recipe.data.labelled.splits import Split, Splits, customary_names
 from bert_recipe.data.labelled.texts import Layout, own_layout, published_layout
 from bert_recipe.data.manifest import read_manifest
+from bert_recipe.data.store import TokenStore, find_store
 from bert_recipe.errors import UserError
-from bert_recipe.tasks.configs import ClassifyConfig, FineTuneConfig, LabelledFilesConfig, PretrainConfig
+from bert_recipe.plurals import counted
+from bert_recipe.tasks.configs import (
+    ClassifyConfig,
+    DataSettings,
+    FineTuneConfig,
+    LabelledFilesConfig,
+    PretrainConfig,
+)
+
+logger = logging.getLogger(__name__)
 
 DEMO_RESULTS = "results"
 
@@ -18,30 +33,79 @@ Config = TypeVar("Config", bound=FineTuneConfig)
 
 
 class Sources(NamedTuple):
-    train: Sequence[str]
-    held_out: Sequence[str]
+    """Pre-training reads either `records` or `stores`."""
+
+    records: Sequence[str]
+    stores: Sequence[TokenStore]
+    held_out: Mapping[str, TokenStore | Sequence[str]]  # By the name that each has in the log.
 
 
-def find_records(config: PretrainConfig) -> tuple[PretrainConfig, Sources]:
-    """A folder with a manifest stands for its `train` and `eval`."""
-    data, train, held_out = config.data, [], []
+def find_pretraining_data(config: PretrainConfig) -> tuple[PretrainConfig, Sources]:
+    """A store, and a folder of records with a manifest, stand for their `train` and their `eval`."""
+    data, records, stores, own_held_out = config.data, [], [], []
     for source in (*data.input_files_dir, *data.input_file):
-        manifest = read_manifest(source)
-        train.append(os.path.join(source, "train") if manifest else source)
-        if manifest and "eval" in manifest.splits and manifest.splits["eval"].records:
-            held_out.append(os.path.join(source, "eval"))
-    if data.eval_files_dir:
-        held_out = [os.path.join(s, "eval") if read_manifest(s) else s for s in data.eval_files_dir]
-    elif data.input_file and config.do_eval and not held_out:
-        held_out = train  # Google's script evaluates on --input_file.
+        if store := find_store(source):
+            stores.append(store)
+            own_held_out += [store.folder] if len(store.splits["eval"]) else []
+        elif manifest := read_manifest(source):
+            records.append(os.path.join(source, "train"))
+            own_held_out += [source] if "eval" in manifest.splits and manifest.splits["eval"].records else []
+        else:
+            records.append(source)
+    if data.input_file and config.do_eval and not own_held_out:
+        own_held_out = records  # Google's script evaluates on --input_file.
+    held_out = _name_held_out(data.eval_files_dir or own_held_out)
     config = config.with_work_settled(can_evaluate=config.is_demo or bool(held_out))
-    if config.do_train and not (train or config.is_demo):
-        raise UserError("Training needs records. Pass --input_files_dir.")
-    if not data.dynamic_masking and (data.masked_lm_prob, data.do_whole_word_mask) != (None, None):
+    if config.do_train and not (records or stores or config.is_demo):
+        raise UserError("Training needs a token store or records. Pass --input_files_dir.")
+    _check_data_settings(data, records, stores)
+    for store in stores if config.evaluates and not data.eval_files_dir else ():
+        if store.folder not in own_held_out:
+            logger.warning("%s has no held-out text, so it gets no held-out loss.", store.folder)
+    return config, Sources(records, stores, held_out)
+
+
+def _check_data_settings(data: DataSettings, records: Sequence[str], stores: Sequence[TokenStore]) -> None:
+    if records and stores:
+        raise UserError(
+            f"{stores[0].folder} is a token store and {records[0]} is not. One run reads one kind."
+        )
+    if data.input_weights and not stores:
+        raise UserError("--input_weights needs token stores, which bert-recipe tokenize makes.")
+    if data.input_weights and (len(data.input_weights) != len(stores) or min(data.input_weights) <= 0):
+        raise UserError(
+            f"--input_weights must have a number above 0 for each of the {counted(len(stores), 'store')}."
+        )
+    if stores and data.dynamic_masking is False:
+        raise UserError("A token store is always masked afresh. Drop --nodynamic_masking.")
+    if not (stores or data.dynamic_masking) and (data.masked_lm_prob, data.do_whole_word_mask) != (
+        None,
+        None,
+    ):
         raise UserError(
             "--masked_lm_prob and --do_whole_word_mask need --dynamic_masking; records are masked already."
         )
-    return config, Sources(train, held_out)
+
+
+def _name_held_out(sources: Sequence[str]) -> dict[str, TokenStore | Sequence[str]]:
+    """Each folder is a source, named by the end of its path. Files and patterns together are one more."""
+    by_folder: dict[str, TokenStore | list[str]] = {}
+    for source in filter(files.is_folder, sources):
+        if (store := find_store(source)) and not len(store.splits["eval"]):
+            raise UserError(f"{source} has no held-out text. Tokenize it with --eval_fraction above 0.")
+        records = [os.path.join(source, "eval") if not store and read_manifest(source) else source]
+        by_folder[store.folder if store else files.canonical(records[0]).removesuffix("/eval")] = (
+            store or records
+        )
+    if loose := [source for source in sources if not files.is_folder(source)]:
+        by_folder["files"] = loose
+    for depth in itertools.count(1):
+        names = ["/".join(folder.split("/")[-depth:]) for folder in by_folder]
+        if len(set(names)) == len(names):
+            break
+    # A name stands in eval_results.txt, whose readers split its lines at spaces.
+    names = [re.sub(r"[\s%]", lambda match: quote(match[0]), name) for name in names]
+    return dict(zip(names, by_folder.values(), strict=True))
 
 
 def find_labelled_files(config: Config) -> tuple[Config, dict[Split, str]]:

@@ -2,10 +2,13 @@
 
 import dataclasses
 import logging
+import os
+import tempfile
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from bert_recipe.data.tokenization import FullTokenizer
-from bert_recipe.data.vocabulary import Vocabulary, load_vocab
+from bert_recipe import files
+from bert_recipe.data.tokenization import Tokenizer, find_tokenizer, load_tokenizer
 from bert_recipe.distributed.world import World
 from bert_recipe.errors import UserError
 from bert_recipe.model import bundle, weights
@@ -21,7 +24,7 @@ class Start(NamedTuple):
     """The model that fine-tuning starts from or resumes."""
 
     config: ModelConfig
-    tokenizer: FullTokenizer
+    tokenizer: Tokenizer
     head: HeadInfo | None  # If it has been fine-tuned already.
     source: str | None
 
@@ -35,10 +38,12 @@ def _find_source(config: EncoderTrainConfig) -> str | None:
     return config.folder if bundle.saved_steps(config.folder) else config.init_checkpoint
 
 
-def find_model(config: EncoderTrainConfig, world: World) -> tuple[ModelConfig, Vocabulary | None]:
-    """The model's config, and the vocabulary that its weights go with if that is known."""
+def find_model(
+    config: EncoderTrainConfig, world: World, do_lower_case: bool | None = None
+) -> tuple[ModelConfig, Tokenizer | None]:
+    """The model's config, and the tokenizer that its weights go with if that is known."""
 
-    def find() -> tuple[dict[str, Any], tuple[str, ...] | None, str | None]:
+    def find() -> tuple[dict[str, Any], str | None, Mapping[str, str]]:
         source, config_file = _find_source(config), config.bert_config_file
         model = read_config(config_file) if config_file else source and weights.find_config(source)
         if not model and config.init_checkpoint:
@@ -47,35 +52,39 @@ def find_model(config: EncoderTrainConfig, world: World) -> tuple[ModelConfig, V
             raise UserError("The model's sizes are not known. Pass --bert_config_file, such as base.")
         if config_file and source and source == config.init_checkpoint:
             weights.compare_config(model, source)
-        vocab_file = weights.find_vocab(source) if source else None
-        return model.to_dict(), load_vocab(vocab_file).pieces if vocab_file else None, vocab_file
+        tokenizer = weights.find_tokenizer(source, do_lower_case) if source else None
+        return model.to_dict(), source, tokenizer.files if tokenizer else {}
 
-    model, pieces, source = world.on_chief(find)
-    return config_from_dict(model), Vocabulary(tuple(pieces), source) if pieces else None
+    # The other ranks may not see the source, so they get the tokenizer's files from the chief.
+    model, source, contents = world.on_chief(find)
+    with tempfile.TemporaryDirectory() as folder:
+        paths = {name: os.path.join(folder, name) for name in contents}
+        for name, text in contents.items():
+            files.write_atomically(paths[name], text)
+        return config_from_dict(model), find_tokenizer(paths.get, source) if contents else None
 
 
 def find_start(config: FineTuneConfig, world: World) -> Start:
     """Whatever is not given comes with the weights. The chief reads them."""
-    model, inherited = find_model(config, world)
+    model, inherited = find_model(config, world, config.do_lower_case)
 
-    def describe_source() -> tuple[str | None, dict[str, Any] | None, bool | None]:
-        if not (source := _find_source(config)):
-            return None, None, None
-        head = weights.find_head(source)
-        return source, dataclasses.asdict(head) if head else None, weights.find_lower_case(source)
+    def describe_source() -> tuple[str | None, dict[str, Any] | None]:
+        source = _find_source(config)
+        head = weights.find_head(source) if source else None
+        return source, dataclasses.asdict(head) if head else None
 
-    source, head, was_lower_case = world.on_chief(describe_source)
+    source, head = world.on_chief(describe_source)
     with world.failing_together():
-        vocabulary = load_vocab(config.vocab_file) if config.vocab_file else inherited
-        if vocabulary is None:
+        tokenizer = (
+            load_tokenizer(config.vocab_file, config.do_lower_case) if config.vocab_file else inherited
+        )
+        if tokenizer is None:
             raise UserError("No vocabulary comes with the model. Pass --vocab_file.")
-        vocabulary.check_fits(model.vocab_size)
-        if inherited and inherited.pieces != vocabulary.pieces:
-            logger.warning(
-                "--vocab_file=%s differs from the model's own, %s.", config.vocab_file, inherited.source
-            )
-        choices = config.do_lower_case, was_lower_case, not vocabulary.is_cased()
-        tokenizer = FullTokenizer(vocabulary, next(choice for choice in choices if choice is not None))
+        if inherited and inherited.pieces == tokenizer.pieces:
+            tokenizer = inherited  # It knows how the model's text was cased, and a bare vocabulary does not.
+        elif inherited:
+            logger.warning("--vocab_file=%s differs from the model's own, %s.", config.vocab_file, source)
+        tokenizer.vocabulary.check_fits(model.vocab_size)
     if not source and config.do_train:
         logger.warning("There is no --init_checkpoint, so the model starts from random weights.")
     return Start(model, tokenizer, HeadInfo(**head) if head else None, source)

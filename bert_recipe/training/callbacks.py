@@ -13,7 +13,7 @@ class Update:
 
     step: int  # `global_step` afterwards.
     applied: bool  # False if the batch was skipped, because its gradients were not finite.
-    # The task's losses, then total_loss, learning_rate, grad_norm, loss_scale and skipped_updates.
+    # The task's losses, then total_loss, learning_rate, grad_norm, loss_scale, skipped_updates, tokens.
     metrics: Mapping[str, float]
     tokens: int  # In the global batch, without padding.
     seconds: float

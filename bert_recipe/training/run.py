@@ -140,6 +140,7 @@ class Run:
             world.on_chief(storage.set_aside_damaged)
         self.checkpoint = stored.prefix if stored else None  # The newest, which may still be being written.
         self._saved_step = self.state.step = stored.step if stored else 0
+        self.state.tokens = stored.tokens if stored else 0
         # NVIDIA's checkpoints have no cursor.
         examples = self.state.step * (self.plan.global_batch_size if self.plan else 0)
         self.state.cursor = Cursor(*(stored and stored.cursor) or (self.state.step, examples))
@@ -200,7 +201,8 @@ class Run:
                 f"{counted(plan.steps, 'update')}, {plan.warmup_steps:,} of warm-up"
             )
             rows |= _costs(self.train_op, plan, parameters) if config.dry_run else {}
-        return "\n".join(f"{name:<14}{text}" for name, text in (rows | {"Output": config.folder}).items())
+        rows["Output"] = config.folder
+        return "\n".join(f"{name:<14}" + text.replace("\n", f"\n{'':<14}") for name, text in rows.items())
 
     def _record(self, plan: Plan | None) -> dict[str, Any]:
         """What a checkpoint keeps of its run. Without a plan, only what evaluation depends on."""

@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 _VERSION_KEY = "bert_recipe/format_version"
 _RUN_KEY = "bert_recipe/run"
 _CURSOR_KEYS = ("bert_recipe/batches_drawn", "bert_recipe/examples_drawn")
+_TOKENS_KEY = "bert_recipe/tokens"
 _STEP_KEY = "global_step"
 # How far rounding may take a replica from the chief's, as a share of a tensor's largest value. Ranks apply
 # the same gradients, so their errors of about 1e-7 an update add up but do not feed on one another.
@@ -33,6 +34,7 @@ class Stored(NamedTuple):
     prefix: str
     step: int
     cursor: list[int] | None
+    tokens: int
     run: dict[str, Any] | None
     has_loss_scale: bool
 
@@ -42,11 +44,12 @@ class Stored(NamedTuple):
             raise UserError(f"{checkpoint.prefix} has no global_step. Use it as --init_checkpoint instead.")
         step = int(checkpoint[_STEP_KEY])
         if _VERSION_KEY not in checkpoint:
-            return cls(checkpoint.prefix, step, None, None, False)
+            return cls(checkpoint.prefix, step, None, 0, None, False)
         refuse_later_format(checkpoint.prefix, int(checkpoint[_VERSION_KEY]), FORMAT_VERSION)
         cursor = [int(checkpoint[key]) for key in _CURSOR_KEYS]
+        tokens = int(checkpoint[_TOKENS_KEY]) if _TOKENS_KEY in checkpoint else 0
         run = json.loads(bytes(checkpoint[_RUN_KEY]))
-        return cls(checkpoint.prefix, step, cursor, run, "loss_scale/scale" in checkpoint)
+        return cls(checkpoint.prefix, step, cursor, tokens, run, "loss_scale/scale" in checkpoint)
 
 
 class State:
@@ -55,6 +58,7 @@ class State:
     def __init__(self, model: tf.Module, train_op: TrainOp | None, scales_loss: bool = False) -> None:
         self._train_op = train_op
         self.step, self.cursor = 0, Cursor()
+        self.tokens = 0  # The real tokens of all updates so far.
         self.weights = named_variables(model)
         if len(self.weights) < len(model.trainable_variables):
             raise UserError("Some of the model's variables share a name. Checkpoints need one for each.")
@@ -101,6 +105,7 @@ class State:
         with tf.device("CPU:0"):
             tensors = {name: tf.identity(variable) for name, variable in self._variables.items()}
         tensors |= dict(zip(_CURSOR_KEYS, map(np.int64, self.cursor), strict=True))
+        tensors[_TOKENS_KEY] = np.int64(self.tokens)
         return tensors | {_VERSION_KEY: np.int64(FORMAT_VERSION), _RUN_KEY: json.dumps(run, sort_keys=True)}
 
     def reconcile(self, world: World) -> str | None:

@@ -30,6 +30,7 @@ class Share(NamedTuple):
     micro_batches: list[Batch]
     tokens: int
     positions: int
+    examples: int
 
 
 def trace_pass(train_op: TrainOp, inputs: tuple[Any, ...]) -> Any:
@@ -104,6 +105,8 @@ class Stepper:
                 terms.append(self._accumulate(micro_batches[number], self._dropout_key(number), positions))
         result = train_op.apply()
         state.step, state.cursor = int(train_op.global_step), self._after(state.cursor)
+        tokens = sum(counts["tokens"])
+        state.tokens += tokens if result.updated else 0
 
         local = tf.stack([tf.add_n([term[name] for term in terms]) for name in terms[0]])
         losses = self._world.gather(local.numpy()[None]).sum(0, np.float64).tolist()
@@ -113,8 +116,10 @@ class Stepper:
             "grad_norm": float(result.grad_norm),
             "loss_scale": float(train_op.loss_scale),
             "skipped_updates": int(train_op.skipped_updates),
+            "tokens": state.tokens,
+            **self._run.task.batch_metrics(tokens, positions, sum(counts["examples"])),
         }
-        seconds, tokens = time.perf_counter() - started, sum(counts["tokens"])
+        seconds = time.perf_counter() - started
         self._seconds_per_micro_batch = seconds / rounds
         stop = self._runtime.request_stop
         return Update(state.step, bool(result.updated), metrics, tokens, seconds, self._seconds_waited, stop)
@@ -137,7 +142,7 @@ class Stepper:
         try:
             share, error = self._ahead[cursor].result(), None
         except UserError as fault:
-            share, error = Share([], 0, 0), str(fault)
+            share, error = Share([], 0, 0, 0), str(fault)
         self._seconds_waited = time.perf_counter() - started
         counts = share._asdict() | {"micro_batches": len(share.micro_batches)}
         return share, self._runtime.vote(error, **counts, seconds=self._seconds_per_micro_batch)
@@ -150,6 +155,7 @@ class Stepper:
             micro_batches=list(self._packer.batches(examples)),
             tokens=sum(len(example.token_ids) for example in examples),
             positions=sum(len(example.positions) for example in examples),
+            examples=len(examples),
         )
 
     def _accumulate(

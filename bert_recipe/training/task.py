@@ -60,6 +60,10 @@ class Task(abc.ABC):
         The trainer has divided those weights by their totals over the global batch.
         """
 
+    def batch_metrics(self, tokens: int, positions: int, examples: int) -> dict[str, float]:
+        """Further values for the log, from the counts of a global batch."""
+        return {}
+
     def outputs(self, batch: Batch) -> Outputs:
         """What `evaluate` and `finish` need from the model, with dropout off."""
         raise NotImplementedError

@@ -1,0 +1,195 @@
+"""Opens pre-training's records or token stores, and checks that they suit one another and the model."""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from bert_recipe import files
+from bert_recipe.data import mixture, stretches
+from bert_recipe.data.dataset import Dataset
+from bert_recipe.data.manifest import MANIFEST_NAME, Manifest, find_manifest
+from bert_recipe.data.masking import Masker
+from bert_recipe.data.records import Limits, PretrainingRecords, RecordSet
+from bert_recipe.data.store import TokenStore
+from bert_recipe.data.stream import Stream
+from bert_recipe.data.tokenization import Tokenizer, load_tokenizer
+from bert_recipe.distributed.world import World
+from bert_recipe.errors import SharedError, UserError
+from bert_recipe.model.config import ModelConfig
+from bert_recipe.tasks.configs import PretrainConfig
+from bert_recipe.tasks.inputs import Sources
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_MASKED_LM_PROB = 0.15
+_DEFAULT_LENGTH = 128
+
+
+class HeldOut(NamedTuple):
+    name: str
+    examples: Dataset
+    limit: int | None
+    has_pairs: bool
+
+
+class PretrainingData:
+    """All ranks build it together. `inherited` is the tokenizer that the starting weights go with."""
+
+    def __init__(
+        self,
+        model: ModelConfig,
+        inherited: Tokenizer | None,
+        sources: Sources,
+        config: PretrainConfig,
+        world: World,
+    ) -> None:
+        self.model, self._config, self._world = model, config, world
+        self._manifests: list[Manifest] = []
+        self.train: Dataset | Stream | None = None
+        self.identity: dict[str, Any] = {}
+        self.unmaskable_per_example = 0  # The rate of records is a share of all their tokens.
+        stores = [*sources.stores, *(one for one in sources.held_out.values() if isinstance(one, TokenStore))]
+        prints = [split.fingerprint for store in stores for split in store.splits.values()]
+        if any(theirs != prints for theirs in world.gather_json(prints)):
+            raise SharedError("The ranks see different token stores. Copy the same ones to each host.")
+
+        records = self._index(sources.records) if config.do_train and sources.records else None
+        wanted = sources.held_out if config.evaluates else {}
+        held_out = {
+            name: one if isinstance(one, TokenStore) else self._index(one) for name, one in wanted.items()
+        }
+        with world.failing_together():
+            self.tokenizer = self._agreed_tokenizer(stores, inherited)
+            self.next_sentence = self._trains_pairs(
+                has_pairs=bool(records) if config.do_train else not stores
+            )
+            if records:
+                self.train = self._training_records(records)
+            elif config.do_train:
+                self.train = self._mixture(sources.stores)
+            self.held_out = [self._held_out(name, one) for name, one in held_out.items()]
+            self.run_files = dict(self.tokenizer.files) if self.tokenizer else {}
+            for described in (*self._manifests[:1], *sources.stores)[:1]:
+                self.run_files["data_manifest.json"] = files.read_text(
+                    os.path.join(described.folder, MANIFEST_NAME)
+                )
+
+    def _index(self, sources: Sequence[str]) -> RecordSet:
+        records = RecordSet(sources, self._world)
+        with self._world.failing_together():
+            one_per_folder = {os.path.dirname(path): path for path in records.paths}
+            for manifest in filter(None, map(find_manifest, one_per_folder.values())):
+                manifest.check(records.counts)
+                self._manifests.append(manifest)
+        return records
+
+    def _agreed_tokenizer(
+        self, stores: Sequence[TokenStore], inherited: Tokenizer | None
+    ) -> Tokenizer | None:
+        """The tokenizer, if any is known. The data, the flag and the weights must have the same pieces."""
+        for store in stores[1:]:
+            if store.tokenizer.digest != stores[0].tokenizer.digest:
+                raise UserError(
+                    f"The stores {stores[0].folder} and {store.folder} were made with different tokenizers. "
+                    "Tokenize both with the same --vocab_file, --do_lower_case and --add_tokens."
+                )
+        named = dict.fromkeys([*(manifest.folder for manifest in self._manifests), self._config.vocab_file])
+        known = [*(store.tokenizer for store in stores[:1]), *map(load_tokenizer, filter(None, named))]
+        if not (known := known + ([inherited] if inherited else [])):
+            return None
+        for other in known[1:]:
+            if other.pieces != known[0].pieces:
+                raise UserError(
+                    f"The vocabularies {known[0].source} ({len(known[0]):,} pieces) and {other.source} "
+                    f"({len(other):,} pieces) differ. Make all the data with the model's vocabulary."
+                )
+        known[0].vocabulary.check_fits(self.model.vocab_size)
+        if inherited and inherited.digest != known[0].digest and (stores or self._manifests):
+            logger.warning(
+                "%s cuts text otherwise than %s, and takes its place.", known[0].source, inherited.source
+            )
+            return known[0]
+        return inherited or known[0]
+
+    def _trains_pairs(self, *, has_pairs: bool) -> bool:
+        wanted = self._config.data.next_sentence
+        if wanted and not (has_pairs and self.model.has_next_sentence):
+            lack = (
+                "a token store has no sentence pairs"
+                if self.model.has_next_sentence
+                else "this model has no such head"
+            )
+            raise UserError(f"--next_sentence cannot be honoured: {lack}. Drop the flag.")
+        self.identity["--next_sentence"] = has_pairs and self.model.has_next_sentence and wanted is not False
+        return self.identity["--next_sentence"]
+
+    def _records(self, records: RecordSet) -> PretrainingRecords:
+        model, data = self.model, self._config.data
+        limits = Limits(
+            model.vocab_size,
+            model.segment_count,
+            model.max_length,
+            data.max_seq_length,
+            data.max_predictions_per_seq,
+        )
+        return PretrainingRecords(records, limits, self._world.rank, self._world.size)
+
+    def _training_records(self, indexed: RecordSet) -> PretrainingRecords:
+        records, data = self._records(indexed), self._config.data
+        self.identity["--dynamic_masking"] = False
+        if not data.dynamic_masking:
+            return records
+        if self.tokenizer is None:
+            raise UserError(
+                "--dynamic_masking needs the vocabulary. These records have no manifest: pass --vocab_file."
+            )
+        rate, whole_word = data.masked_lm_prob, data.do_whole_word_mask
+        manifest = self._manifests[0] if self._manifests else None
+        if rate is None:
+            rate = manifest.masked_lm_prob if manifest else _DEFAULT_MASKED_LM_PROB
+        if whole_word is None:
+            whole_word = bool(manifest and manifest.do_whole_word_mask)
+        self.identity["--dynamic_masking"] = {"masked_lm_prob": rate, "do_whole_word_mask": whole_word}
+        most = max(
+            records.max_positions, round(rate * records.max_length)
+        )  # The rate outranks the records' cap.
+        records.mask_dynamically(Masker(self.tokenizer, rate, most, whole_word), self._config.seed)
+        return records
+
+    def _length(self) -> int:
+        length = self._config.data.max_seq_length or min(_DEFAULT_LENGTH, self.model.max_length)
+        if not stretches.SPECIAL_TOKENS_PER_EXAMPLE < length <= self.model.max_length:
+            raise UserError(
+                f"--max_seq_length={length} must be from 3 to the model's limit, {self.model.max_length}."
+            )
+        return length
+
+    def _mixture(self, stores: Sequence[TokenStore]) -> mixture.Mixture:
+        data, length = self._config.data, self._length()
+        rate = _DEFAULT_MASKED_LM_PROB if data.masked_lm_prob is None else data.masked_lm_prob
+        if (cap := data.max_predictions_per_seq) and cap < (needed := stretches.most_targets(length, rate)):
+            raise UserError(
+                f"--max_predictions_per_seq={cap} would cut the masking rate of {rate:g}, which needs "
+                f"{needed} at length {length}. Drop the flag."
+            )
+        self.unmaskable_per_example = stretches.SPECIAL_TOKENS_PER_EXAMPLE
+        whole_word = bool(data.do_whole_word_mask)
+        self.identity |= {
+            "--max_seq_length": length,
+            "--masked_lm_prob": rate,
+            "--do_whole_word_mask": whole_word,
+        }
+        weights = data.input_weights or [len(store.splits["train"].tokens) for store in stores]
+        sources = [
+            mixture.Source(s.folder, s.splits["train"], weight)
+            for s, weight in zip(stores, weights, strict=True)
+        ]
+        return mixture.Mixture(sources, stores[0].tokenizer, length, rate, whole_word, self._config.seed)
+
+    def _held_out(self, name: str, source: TokenStore | RecordSet) -> HeldOut:
+        limit = self._config.data.max_eval_steps * self._config.batch.eval_batch_size or None
+        if isinstance(source, RecordSet):
+            return HeldOut(name, self._records(source), limit, has_pairs=True)
+        examples = mixture.held_out_examples(source.splits["eval"], source.tokenizer, self._length(), limit)
+        return HeldOut(name, examples, None, has_pairs=False)
