@@ -22,6 +22,7 @@ from bert_recipe.data.stretches import Stretches, Text, TextMasker, most_targets
 from bert_recipe.data.tokenization import Tokenizer
 
 EVALUATION_RATE = 0.15
+_FEWEST_HELD_OUT_TOKENS = 500  # Less text is masked several times over, or it might have no target at all.
 _TOKENS_PER_RUN = 1 << 15  # Enough pages that the search for the documents' ends adds little to them.
 _FEWEST_OPEN_RUNS = 4096  # A small batch comes back to a run only after so many other stretches.
 _FEWEST_POOLS = 4  # A small source has shorter runs, so that an epoch has this many pools of them.
@@ -142,6 +143,8 @@ def held_out_examples(
 ) -> ListDataset:
     """Up to `limit` stretches from all over the split. No setting of a run changes them or their masks."""
     stretches = Stretches(split, max_length)
-    numbers = np.sort(order.permute(np.arange(min(len(stretches), limit or len(stretches))), len(stretches)))
-    text = stretches.read(numbers, np.zeros_like(numbers))
+    passes = -(-_FEWEST_HELD_OUT_TOKENS // len(split.tokens))
+    count = passes * len(stretches)
+    epochs, numbers = np.divmod(np.arange(min(count, limit or count)), len(stretches))
+    text = stretches.read(order.permute(numbers, len(stretches)), epochs)
     return ListDataset(TextMasker(tokenizer, whole_word=False).examples(text, EVALUATION_RATE), max_length)

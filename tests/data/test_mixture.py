@@ -179,3 +179,10 @@ def test_every_rank_gets_the_same_number_of_micro_batches(accumulation):
             groups = packer.group(examples)
             assert len(groups) == accumulation
             assert sorted(index for group in groups for index in group.indices) == list(range(len(examples)))
+
+
+def test_one_short_held_out_text_is_masked_in_many_ways():
+    data = held_out_examples(split_of([4]), TOKENIZER, 128, limit=None)
+    targets = [label for index in range(len(data)) for label in data.read(index).position_labels]
+    assert set(targets) == set(range(FIRST, FIRST + 4))
+    assert len(targets) / (4 * len(data)) == pytest.approx(0.15, abs=0.03)
