@@ -6,6 +6,7 @@ import dataclasses
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -22,6 +23,31 @@ logger = logging.getLogger(__name__)
 # "gelu" is the tanh form, as in Google's code. A config of transformers means the erf form by that name.
 ACTIVATIONS = ("gelu", "gelu_erf", "relu", "tanh", "linear")
 _THEIR_ACTIVATIONS = {"gelu": "gelu_pytorch_tanh", "gelu_erf": "gelu"}
+_TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+_ACTIVATION_FIELDS = ("hidden_act", "classifier_activation")
+
+# Keys of which we implement one value only, in any architecture.
+_FIXED_SETTINGS = {
+    "position_embedding_type": "absolute",
+    "tie_word_embeddings": True,
+    "normalization_type": "layer_norm",
+    "num_hidden_groups": 1,
+    "inner_group_num": 1,
+}
+# Keys that repeat a size in the models that we implement, and are something else in others.
+_SAME_AS_HIDDEN_SIZE = ("embedding_size", "true_hidden_size", "intra_bottleneck_size")
+# Variants of BERT each have their own name for such a feature, so these are matched by word.
+# A limit, such as max_relative_position, turns nothing on by itself.
+_OTHER_FEATURES = re.compile(
+    r"is_decoder|cross_attention|pruned_heads|auto_map|quantization_config|"
+    r"(^|(?<!max)_)(relative|rotary|rope|alibi|causal|moe|experts|bottleneck|glu|gated|rms_?norm)(_|$)|"
+    r"(^|_)pre_?(ln|norm|layer_?norm)|norm_first|(attention|sliding)_window|feed_forward_type"
+)
+
+
+def number_in(least: float, limit: float, *, default: Any) -> Any:
+    """A field with a range of its own. Any other `int` is at least 1, and any other `float` is below 1."""
+    return dataclasses.field(default=default, metadata={"range": (least, limit)})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,27 +66,32 @@ class ModelConfig(abc.ABC):
     type_vocab_size: int = 16
     initializer_range: float = 0.02
     layer_norm_eps: float = 1e-12
+    classifier_dropout: float | None = None
+    # Initial weights are cut at this many deviations.
+    initializer_cutoff_factor: float = dataclasses.field(default=2.0, init=False, repr=False)
 
     model_type: ClassVar[str]
     has_next_sentence: ClassVar[bool] = False
-    spared_from_decay: ClassVar[tuple[str, ...]]  # Patterns for the names of weights.
+    reads_segments: ClassVar[bool] = False
+    has_biases: ClassVar[bool] = True  # In dense layers and layer norms. A head's logits always have one.
+    transforms_for_tasks: ClassVar[bool] = False  # Whether task heads keep the masked-language head's layer.
+    spared_from_decay: ClassVar[tuple[str, ...]] = ("LayerNorm", "bias")  # Patterns for names of weights.
     transformers_classes: ClassVar[dict[str, Table]]  # Each class, with the names of its weights.
-    fixed_settings: ClassVar[dict[str, Any]]  # Keys of which we implement one value only.
+    transformers_prefix: ClassVar[str]  # The first word of the encoder's names, in a class with a head.
+    has_tokenizer_class: ClassVar[bool] = True  # If not, transformers assumes no special tokens.
+    their_keys: ClassVar[dict[str, str]] = {}  # The fields that its config files call something else.
+    fixed_settings: ClassVar[dict[str, Any]] = {}  # Keys of its own of which we implement one value only.
+    # Fields that change a model's outputs, though its weights would load with any value.
+    unseen_in_shapes: ClassVar[tuple[str, ...]] = ("hidden_act", "num_attention_heads", "layer_norm_eps")
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if field.type is int and (type(value) is not int or value < 1):
-                raise UserError(f"{field.name} must be a whole number of at least 1, not {value!r}.")
-            if field.type is float and (type(value) not in (int, float) or not 0 <= value < 1):
-                raise UserError(f"{field.name} must be a number from 0 to below 1, not {value!r}.")
+        for key, field in self._fields().items():
+            _check_field(key, field, getattr(self, field.name))
         if self.hidden_size % self.num_attention_heads:
             raise UserError(
                 f"hidden_size {self.hidden_size} must be a multiple of "
                 f"num_attention_heads {self.num_attention_heads}."
             )
-        if self.hidden_act not in ACTIVATIONS:
-            raise UserError(f"hidden_act must be one of {', '.join(ACTIVATIONS)}, not {self.hidden_act!r}.")
 
     @property
     def max_length(self) -> int:
@@ -68,29 +99,82 @@ class ModelConfig(abc.ABC):
 
     @property
     def segment_count(self) -> int:
-        return self.type_vocab_size
+        """Every segment id must be below this. A model that reads none takes pairs, and ignores their ids."""
+        return self.type_vocab_size if self.reads_segments else 2
+
+    @property
+    def head_activation(self) -> str:
+        return self.hidden_act
+
+    def initial_deviation(self, name: str) -> float:
+        return self.initializer_range
+
+    @abc.abstractmethod
+    def task_dropout(self, kind: str) -> float:
+        """The rate under a fine-tuning head of this kind."""
 
     @abc.abstractmethod
     def build_encoder(self, options: "ModelOptions", pooled: bool) -> "Encoder":
         """A `pooled` encoder also sums up each example in one vector."""
 
+    def for_tokenizer(self, size: int, pad_id: int) -> Self:
+        """The config of a fresh model whose tokenizer has `size` pieces."""
+        return dataclasses.replace(self, vocab_size=size)
+
+    @classmethod
+    def respelled(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """For an architecture whose files have several ways to say one thing."""
+        return dict(settings)
+
+    @classmethod
+    def refuse_other_models(cls, settings: Mapping[str, Any]) -> None:
+        """Names every key that asks for a computation which we do not implement."""
+        settings, fields = cls.respelled(settings), cls._fields()
+        size, heads = (
+            settings.get(cls.their_keys.get(name, name), getattr(cls, name))
+            for name in ("hidden_size", "num_attention_heads")
+        )
+        fixed = _FIXED_SETTINGS | cls.fixed_settings | dict.fromkeys(_SAME_AS_HIDDEN_SIZE, size)
+        fixed |= {"model_type": cls.model_type, "num_key_value_heads": heads}
+        if type(size) is type(heads) is int and heads:
+            fixed |= dict.fromkeys(["head_dim", "attention_head_size"], size // heads)
+        refused = [
+            f"{key} is {value!r}"
+            for key, value in settings.items()
+            if (value not in (fixed[key], None) if key in fixed else value and _OTHER_FEATURES.search(key))
+            and key not in fields
+        ]
+        if refused:
+            raise UserError(
+                f"{' and '.join(refused)}, which a {cls.model_type} model here does not implement. "
+                "Choose another model."
+            )
+
     @classmethod
     def from_dict(cls, json_object: Mapping[str, Any]) -> Self:
-        """Passes over keys that it does not know, such as `directionality` and `pooler_*`."""
-        if not isinstance(json_object, Mapping) or "vocab_size" not in json_object:
+        """Passes over keys that change nothing, such as `directionality` and `pooler_*`."""
+        is_theirs = isinstance(json_object, Mapping) and "model_type" in json_object
+        if not isinstance(json_object, Mapping) or not (
+            "vocab_size" in json_object or hasattr(cls, "vocab_size")
+        ):
             raise UserError("A model config must be a JSON object with at least a vocab_size.")
-        known = [field.name for field in dataclasses.fields(cls)]
-        values = {key: value for key, value in json_object.items() if key in known}
-        absent = [name for name in known if name not in values]
-        for key in json_object.keys() - values.keys():
-            if not key.startswith("pooler_") and (nearest := suggestion(key, absent)):
+        cls.refuse_other_models(json_object)
+        settings, fields = cls.respelled(json_object), cls._fields()
+        for key in sorted(settings.keys() - fields.keys() - cls.fixed_settings.keys()):
+            is_usual = key.startswith("pooler_") or key.endswith("_token_id")
+            if not is_usual and (nearest := suggestion(key, fields.keys() - settings.keys())):
                 logger.warning("The model config's key %s is ignored.%s", key, nearest)
-        activation, is_hugging_face = values.get("hidden_act"), "model_type" in json_object
-        if activation in ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"):
-            values["hidden_act"] = "gelu"
-        elif is_hugging_face and activation in ("gelu", None):
-            values["hidden_act"] = "gelu_erf"
+        values = {field.name: settings[key] for key, field in fields.items() if key in settings}
+        for name in (field.name for field in fields.values() if field.name in _ACTIVATION_FIELDS):
+            if values.get(name) in _TANH_GELUS:
+                values[name] = "gelu"
+            elif is_theirs and values.get(name) in ("gelu", None):
+                values[name] = "gelu_erf"
         return cls(**values)
+
+    @classmethod
+    def from_transformers(cls, settings: Mapping[str, Any]) -> Self:
+        return cls.from_dict(settings)
 
     @classmethod
     def from_json_file(cls, json_file: str | os.PathLike[str]) -> Self:
@@ -99,14 +183,42 @@ class ModelConfig(abc.ABC):
             return cls.from_dict(content)
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        """What a run stores. `config_from_dict` reads it back."""
+        return self.to_transformers()
 
     def to_json_string(self) -> str:
         return json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n"
 
     def to_transformers(self) -> dict[str, Any]:
-        activation = _THEIR_ACTIVATIONS.get(self.hidden_act, self.hidden_act)
-        return self.to_dict() | {"model_type": self.model_type, "hidden_act": activation}
+        settings = {"model_type": self.model_type}
+        for key, field in self._fields().items():
+            if (value := getattr(self, field.name)) is not None:
+                settings[key] = (
+                    _THEIR_ACTIVATIONS.get(value, value) if field.name in _ACTIVATION_FIELDS else value
+                )
+        return json.loads(json.dumps(settings))  # Tuples become lists, as they would in a file.
+
+    @classmethod
+    def _fields(cls) -> dict[str, dataclasses.Field[Any]]:
+        """The fields that a file can set, by their keys there."""
+        return {
+            cls.their_keys.get(field.name, field.name): field
+            for field in dataclasses.fields(cls)
+            if field.init
+        }
+
+
+def _check_field(key: str, field: dataclasses.Field[Any], value: Any) -> None:
+    if field.type is int:
+        least = field.metadata.get("range", [1])[0]
+        if type(value) is not int or value < least:
+            raise UserError(f"{key} must be a whole number of at least {least}, not {value!r}.")
+    elif field.type is float or (field.type == float | None and value is not None):
+        least, limit = field.metadata.get("range", (0, 1))
+        if type(value) not in (int, float) or not least <= value < limit:
+            raise UserError(f"{key} must be a number from {least} to below {limit}, not {value!r}.")
+    elif field.name in _ACTIVATION_FIELDS and value not in ACTIVATIONS:
+        raise UserError(f"{key} must be one of {', '.join(ACTIVATIONS)}, not {value!r}.")
 
 
 @contextlib.contextmanager

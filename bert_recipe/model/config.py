@@ -8,11 +8,20 @@ from bert_recipe.errors import UserError
 from bert_recipe.model.architecture import ModelConfig, naming
 from bert_recipe.model.bert.config import STANDARD_SIZES as STANDARD_SIZES
 from bert_recipe.model.bert.config import BertConfig
+from bert_recipe.model.bert.distilbert import DistilBertConfig
+from bert_recipe.model.bert.roberta import RobertaConfig, XlmRobertaConfig
+from bert_recipe.model.modernbert.config import ModernBertConfig
 
 __all__ = ["BertConfig"]
 
 CONFIG_NAME = "bert_config.json"
-ARCHITECTURES: tuple[type[ModelConfig], ...] = (BertConfig,)
+ARCHITECTURES: tuple[type[ModelConfig], ...] = (
+    BertConfig,
+    RobertaConfig,
+    XlmRobertaConfig,
+    DistilBertConfig,
+    ModernBertConfig,
+)
 
 
 def architecture_of(settings: Any) -> type[ModelConfig]:
@@ -22,9 +31,7 @@ def architecture_of(settings: Any) -> type[ModelConfig]:
     model_type = settings.get("model_type") or BertConfig.model_type
     for architecture in ARCHITECTURES:
         if architecture.model_type == model_type:
-            for key, fixed in architecture.fixed_settings.items():
-                if settings.get(key) not in (fixed, None):
-                    raise UserError(f"{key} is {settings[key]!r}, and only {fixed!r} is implemented.")
+            architecture.refuse_other_models(settings)
             return architecture
     known = ", ".join(architecture.model_type for architecture in ARCHITECTURES)
     raise UserError(f"model_type is {model_type!r}. Choose a model of one of these types: {known}.")

@@ -13,11 +13,11 @@ import numpy as np
 import safetensors.numpy
 import tensorflow as tf
 
-from bert_recipe import files
+from bert_recipe.data.tokenization import Tokenizer
 from bert_recipe.data.vocabulary import TOKENIZER_CONFIG_NAME
 from bert_recipe.errors import UserError
 from bert_recipe.model import bundle, names
-from bert_recipe.model.config import CONFIG_NAME, ModelConfig
+from bert_recipe.model.config import CONFIG_NAME, BertConfig, ModelConfig
 from bert_recipe.model.head_info import HEAD_NAME
 from bert_recipe.model.publish import publishing
 from bert_recipe.model.sources.huggingface import CLASS_ENDINGS, WEIGHTS_NAME
@@ -50,6 +50,10 @@ def export(
         model = TrainedModel(checkpoint, config_file, vocab_file, do_lower_case)
     if format == "huggingface":
         model.require_tokenizer()
+    if format == "tf1" and not isinstance(model.config, BertConfig):
+        raise UserError(
+            f"Google's code cannot run a {model.config.model_type} model. Choose another --format."
+        )
     origin = model.source.folder
     if origin is not None and os.path.realpath(origin) == os.path.realpath(output_dir):
         raise UserError(f"--output_dir={output_dir} is the checkpoint's own folder. Choose another.")
@@ -60,30 +64,49 @@ def export(
 
 def _write_huggingface(model: TrainedModel, folder: Path) -> None:
     tokenizer = model.require_tokenizer()
-    for name, text in tokenizer.transformers_files().items():
-        (folder / name).write_text(text, encoding="utf-8")
-    settings = files.read_json(folder / TOKENIZER_CONFIG_NAME)
-    if "model_max_length" not in settings:  # Without it, truncation=True would cut nothing.
-        _write_json(folder / TOKENIZER_CONFIG_NAME, settings | {"model_max_length": model.config.max_length})
-
+    _write_tokenizer(tokenizer, model.config, folder)
     class_name = _transformers_class(model)
-    config = model.config.to_transformers() | {"architectures": [class_name]}
+    special = {"pad": tokenizer.pad_id, "cls": tokenizer.cls_id, "sep": tokenizer.sep_id}
+    special |= {"bos": tokenizer.cls_id, "eos": tokenizer.sep_id}
+    config: dict[str, Any] = {f"{role}_token_id": index for role, index in special.items()}
+    config |= model.config.to_transformers() | {"architectures": [class_name]}
     if model.head and model.head.kind != "question_answering":
         labels = model.head.labels if model.head.has_labels else ("score",)
         config["id2label"] = dict(enumerate(labels))
         config["label2id"] = {label: index for index, label in enumerate(labels)}
         if model.head.kind == "regression":
             config["problem_type"] = "regression"
-    _write_json(folder / "config.json", config | {"pad_token_id": tokenizer.pad_id})
+    _write_json(folder / "config.json", config)
 
-    tensors = {}
-    for name, variable in model.weights.items():
-        # A class may have no place for a weight: a tagger has no pooler.
-        if their_name := names.translate(name, model.config.transformers_classes[class_name]):
-            values = variable.numpy().T if name.endswith("/kernel") else variable.numpy()
-            tensors[their_name] = np.ascontiguousarray(values)  # safetensors ignores an array's strides.
+    tensors = _their_tensors(model, model.config.transformers_classes[class_name])
     safetensors.numpy.save_file(tensors, folder / WEIGHTS_NAME, metadata={"format": "pt"})
     shutil.copymode(folder / "config.json", folder / WEIGHTS_NAME)  # safetensors may ignore the umask.
+
+
+def _write_tokenizer(tokenizer: Tokenizer, config: ModelConfig, folder: Path) -> None:
+    """Copies its files, and adds to its settings only what transformers needs and they do not say."""
+    texts = tokenizer.transformers_files()
+    for name, text in texts.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    needed: dict[str, Any] = {"model_max_length": config.max_length}  # Or truncation=True would cut nothing.
+    if not config.has_tokenizer_class and "special_tokens_map.json" not in texts:
+        roles = ("cls", "sep", "mask", "pad", "unk")
+        needed |= {f"{role}_token": tokenizer.pieces[n] for role in roles for n in tokenizer.ids_for(role)}
+    if needed.keys() - (settings := json.loads(texts[TOKENIZER_CONFIG_NAME])).keys():
+        _write_json(folder / TOKENIZER_CONFIG_NAME, needed | settings)
+
+
+def _their_tensors(model: TrainedModel, table: names.Table) -> dict[str, np.ndarray]:
+    """Leaves out a weight that the class has no place for, such as the pooler under a tagger."""
+    groups, tensors = names.by_their_name(table), {}
+    for pattern, number in map(names.split_number, model.weights):
+        if (theirs := table.get(pattern)) and pattern == groups[theirs][0]:
+            parts = [model.weights[ours.replace("#", number)].numpy() for ours in groups[theirs]]
+            values = np.concatenate([part.T if pattern.endswith("/kernel") else part for part in parts])
+            tensors[theirs.replace("#", number)] = np.ascontiguousarray(
+                values
+            )  # safetensors ignores strides.
+    return tensors
 
 
 def _transformers_class(model: TrainedModel) -> str:

@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from bert_recipe.data.batch import Batch
+from bert_recipe.errors import UserError
 from bert_recipe.model import ops
 from bert_recipe.model.architecture import ModelConfig
 from bert_recipe.model.dropout import Key, dropout
@@ -16,11 +17,22 @@ _TENSOR_CORE_VOCAB_MULTIPLE = 64
 _IMPOSSIBLE_LOGIT = -3e4  # Within float16's range.
 
 
+class Transform(Layer):
+    """The layer under the masked-language logits. ModernBERT keeps it under every head."""
+
+    def __init__(self, config: ModelConfig, options: ModelOptions) -> None:
+        super().__init__(config, options, f"{MASKED_LANGUAGE}/transform")
+        self.dense = Dense(self, "dense", config.hidden_size, config.hidden_size)
+        self.norm = LayerNorm(self)
+
+    def __call__(self, states: tf.Tensor) -> tf.Tensor:
+        return self.norm(ops.activate(self.dense(states), self.config.head_activation))
+
+
 class MaskedLanguageHead(Layer):
     def __init__(self, config: ModelConfig, options: ModelOptions) -> None:
         super().__init__(config, options, MASKED_LANGUAGE)
-        self.dense = Dense(self, "transform/dense", config.hidden_size, config.hidden_size)
-        self.norm = LayerNorm(self, "transform/LayerNorm")
+        self.transform = Transform(config, options)
         self.bias = self.zero_weight("output_bias", config.vocab_size)
 
     def __call__(self, states: tf.Tensor, word_embeddings: tf.Variable) -> tf.Tensor:
@@ -29,17 +41,14 @@ class MaskedLanguageHead(Layer):
         if self.options.tensor_cores and (extra := -self.config.vocab_size % _TENSOR_CORE_VOCAB_MULTIPLE):
             table = tf.pad(table, [[0, extra], [0, 0]])
             bias = tf.pad(bias, [[0, extra]], constant_values=_IMPOSSIBLE_LOGIT)
-        return self.add_bias(self.matmul(self._transform(states), table, transpose_b=True), bias)
+        return self.add_bias(self.matmul(self.transform(states), table, transpose_b=True), bias)
 
     def losses(self, states: tf.Tensor, word_embeddings: tf.Variable, labels: tf.Tensor) -> tf.Tensor:
         """The cross-entropy of each row of the logits."""
         if self.options.tensor_cores or self.options.compute_dtype != tf.float32:
             return ops.cross_entropy(self(states, word_embeddings), labels)
         table, bias = self.cast(word_embeddings), self.cast(self.bias)
-        return ops.projected_cross_entropy(self._transform(states), table, bias, labels)
-
-    def _transform(self, states: tf.Tensor) -> tf.Tensor:
-        return self.norm(ops.activate(self.dense(states), self.config.hidden_act))  # [P, H]
+        return ops.projected_cross_entropy(self.transform(states), table, bias, labels)
 
 
 class LinearHead(Layer):
@@ -60,10 +69,14 @@ class PretrainingModel(tf.Module):
     """An encoder with the masked-language head, which shares its embeddings, and a next-sentence head."""
 
     def __init__(
-        self, config: ModelConfig, options: ModelOptions | None = None, next_sentence: bool = True
+        self, config: ModelConfig, options: ModelOptions | None = None, next_sentence: bool | None = None
     ) -> None:
+        """By default there is a next-sentence head if the architecture has one."""
         super().__init__()
         options = options or ModelOptions()
+        next_sentence = config.has_next_sentence if next_sentence is None else next_sentence
+        if next_sentence and not config.has_next_sentence:
+            raise UserError(f"A {config.model_type} model has no next-sentence head. Pass --nonext_sentence.")
         self.encoder = config.build_encoder(options, pooled=next_sentence)
         self.masked_language = MaskedLanguageHead(config, options)
         self.next_sentence = LinearHead(config, options, NEXT_SENTENCE, 2) if next_sentence else None
@@ -87,19 +100,29 @@ class BertForPretraining(PretrainingModel):
     bert = property(lambda self: self.encoder)
 
 
+class TaskHead(LinearHead):
+    def __init__(self, config: ModelConfig, options: ModelOptions, head: HeadInfo) -> None:
+        super().__init__(config, options, TASK_SCOPES[head.kind], head.classes)
+        self.transform = Transform(config, options) if config.transforms_for_tasks else None
+        self._dropout_rate = config.task_dropout(head.kind)
+
+    def __call__(self, states: tf.Tensor, key: Key = None) -> tf.Tensor:
+        states = self.transform(states) if self.transform else states
+        return super().__call__(dropout(states, self._dropout_rate, key, "head"))
+
+
 class FineTuningModel(tf.Module):
-    """An encoder under the linear head of a task."""
+    """An encoder under the head of a task."""
 
     def __init__(self, config: ModelConfig, head: HeadInfo, options: ModelOptions | None = None) -> None:
         super().__init__()
-        self.encoder = config.build_encoder(options or ModelOptions(), pooled=True)
-        self.head = LinearHead(config, self.encoder.options, TASK_SCOPES[head.kind], head.classes)
         self._reads_each_token = head.reads_each_token
-        # Google's code has no dropout under its SQuAD head.
-        self._dropout_rate = 0.0 if head.kind == "question_answering" else self.encoder.task_dropout
+        # As in Google's code, BERT keeps the pooler from its pre-training, even where no head reads it.
+        pooled = config.has_next_sentence or not head.reads_each_token
+        self.encoder = config.build_encoder(options or ModelOptions(), pooled)
+        self.head = TaskHead(config, self.encoder.options, head)
 
     def __call__(self, batch: Batch, dropout_key: Key = None) -> tf.Tensor:
         """Float32 logits: `[E, classes]` from a head on whole examples, else `[P, classes]`."""
         at_positions, pooled = self.encoder.encode(batch, dropout_key)
-        states = at_positions if self._reads_each_token else pooled
-        return self.head(dropout(states, self._dropout_rate, dropout_key, "head"))
+        return self.head(at_positions if self._reads_each_token else pooled, dropout_key)

@@ -35,15 +35,15 @@ class Layer(tf.Module):
         return posixpath.join(self.scope, name)
 
     def random_weight(self, name: str, shape: Sequence[int]) -> tf.Variable:
-        """A normal distribution cut at two deviations. It depends on the seed and the name alone."""
-        name = self.scoped(name)
+        """Drawn from a normal distribution with its tails cut. It depends on the seed and the name alone."""
+        name, cutoff = self.scoped(name), self.config.initializer_cutoff_factor
         rng = np.random.default_rng(list(hashlib.sha256(f"{self.options.seed}:{name}".encode()).digest()))
         values = rng.standard_normal(np.prod(shape), np.float32)
-        outliers = np.flatnonzero(abs(values) > 2)
+        outliers = np.flatnonzero(abs(values) > cutoff)
         while len(outliers):
             values[outliers] = rng.standard_normal(len(outliers), np.float32)
-            outliers = outliers[abs(values[outliers]) > 2]
-        values *= self.config.initializer_range
+            outliers = outliers[abs(values[outliers]) > cutoff]
+        values *= self.config.initial_deviation(name)
         return tf.Variable(tf.cast(values.reshape(shape), self.options.variable_dtype), name=name)
 
     def zero_weight(self, name: str, size: int) -> tf.Variable:
@@ -65,21 +65,25 @@ class Dense(Layer):
     def __init__(self, parent: Layer, name: str, inputs: int, units: int) -> None:
         super().__init__(parent.config, parent.options, parent.scoped(name))
         self.kernel = self.random_weight("kernel", [inputs, units])
-        self.bias = self.zero_weight("bias", units)
+        self.bias = self.zero_weight("bias", units) if self.config.has_biases else None
 
     def __call__(self, values: tf.Tensor) -> tf.Tensor:
-        return self.add_bias(self.matmul(values, self.kernel), self.bias)
+        product = self.matmul(values, self.kernel)
+        return product if self.bias is None else self.add_bias(product, self.bias)
 
 
 class LayerNorm(Layer):
     def __init__(self, parent: Layer, name: str = "LayerNorm") -> None:
         super().__init__(parent.config, parent.options, parent.scoped(name))
-        self.beta = tf.Variable(tf.zeros([self.config.hidden_size]), name=self.scoped("beta"))
-        self.gamma = tf.Variable(tf.ones([self.config.hidden_size]), name=self.scoped("gamma"))
+        size = self.config.hidden_size
+        self.beta = (
+            tf.Variable(tf.zeros([size]), name=self.scoped("beta")) if self.config.has_biases else None
+        )
+        self.gamma = tf.Variable(tf.ones([size]), name=self.scoped("gamma"))
 
     def __call__(self, values: tf.Tensor) -> tf.Tensor:
-        normalized = ops.normalize(tf.cast(values, tf.float32), self.config.layer_norm_eps)
-        return self.cast(normalized * self.gamma + self.beta)
+        scaled = ops.normalize(tf.cast(values, tf.float32), self.config.layer_norm_eps) * self.gamma
+        return self.cast(scaled if self.beta is None else scaled + self.beta)
 
 
 def named_variables(module: tf.Module) -> dict[str, tf.Variable]:

@@ -1,7 +1,7 @@
 """The rules for naming weights that all architectures follow, and the pieces of their tables of names.
 
-An encoder keeps its weights under `<encoder>/embeddings`, `<encoder>/encoder/layer_<n>` and
-`<encoder>/pooler`. Heads have the names that they have in Google's code, whatever the encoder.
+An encoder keeps its weights under `<encoder>/embeddings`, `<encoder>/encoder/layer_<n>`, `<encoder>/final`
+and `<encoder>/pooler`. Heads have the names that they have in Google's code, whatever the encoder.
 """
 
 import posixpath
@@ -9,6 +9,7 @@ import re
 
 Table = dict[str, str]  # From our names to those of transformers. "#" stands for the number of a layer.
 
+ENCODER_PART = re.compile(r"\w+/(embeddings|encoder/layer_(\d+|#)|final|pooler)")
 WORD_EMBEDDINGS = "/embeddings/word_embeddings"  # After the name of the encoder.
 MASKED_LANGUAGE = "cls/predictions"
 NEXT_SENTENCE = "cls/seq_relationship"
@@ -23,11 +24,24 @@ TASK_SCOPES = {
 }
 
 
-def translate(name: str, table: Table) -> str | None:
-    if not (number := re.search(r"\d+", name)):
-        return table.get(name)
-    found = table.get(name.replace(number[0], "#", 1))
-    return found and found.replace("#", number[0])
+def is_encoders(name: str) -> bool:
+    return bool(ENCODER_PART.match(name))
+
+
+def split_number(name: str) -> tuple[str, str]:
+    """A weight's name as a table spells it, and the number of its layer, if it has one."""
+    number = re.search(r"\d+", name)
+    return (name.replace(number[0], "#", 1), number[0]) if number else (name, "")
+
+
+def by_their_name(table: Table) -> dict[str, list[str]]:
+    """Weights that share one name of theirs lie end to end in that tensor, in the table's order."""
+    return {theirs: [ours for ours in table if table[ours] == theirs] for theirs in table.values()}
+
+
+def without_prefix(table: Table) -> Table:
+    """A bare encoder's names lack the first word that they have under a head."""
+    return {ours: theirs.partition(".")[2] for ours, theirs in table.items()}
 
 
 def dense(ours: str, theirs: str) -> Table:

@@ -11,7 +11,7 @@ from bert_recipe.errors import UserError
 from bert_recipe.model import weights
 from bert_recipe.model.config import ModelConfig, read_config
 from bert_recipe.model.head_info import HEAD_NAME, HeadInfo, unnamed_labels
-from bert_recipe.model.heads import LinearHead, MaskedLanguageHead
+from bert_recipe.model.heads import LinearHead, MaskedLanguageHead, TaskHead
 from bert_recipe.model.layers import ModelOptions, named_variables
 from bert_recipe.model.names import NEXT_SENTENCE, TASK_SCOPES, WORD_BIAS
 from bert_recipe.model.sources.base import Source
@@ -53,10 +53,10 @@ class TrainedModel(tf.Module):
         self.encoder = config.build_encoder(options, pooled)
         self.task_head = self.masked_language = self.next_sentence = None
         if self.head:
-            self.task_head = LinearHead(config, options, TASK_SCOPES[self.head.kind], self.head.classes)
+            self.task_head = TaskHead(config, options, self.head)
         elif WORD_BIAS in stored:
             self.masked_language = MaskedLanguageHead(config, options)
-            if pooled and f"{NEXT_SENTENCE}/output_weights" in stored:
+            if has_pooler and f"{NEXT_SENTENCE}/output_weights" in stored:
                 self.next_sentence = LinearHead(config, options, NEXT_SENTENCE, 2)
 
         self.weights = named_variables(self)

@@ -1,8 +1,4 @@
-"""What all encoders share: attention over packed examples, and the pass through the layers.
-
-Shapes are those of `bert_recipe.data.batch`, and:
-    H  hidden size      N  attention heads      D  size of a head
-"""
+"""What all encoders share: the pass through the layers. Shapes are those of `attention.py`."""
 
 import functools
 from collections.abc import Callable
@@ -11,61 +7,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from bert_recipe.data.batch import PADDING, Batch, Grid
-from bert_recipe.model import ops
-from bert_recipe.model.architecture import ModelConfig
-from bert_recipe.model.dropout import Key, dropout
-from bert_recipe.model.layers import Dense, Layer
-
-# Far enough below any score for a probability of exactly 0, and finite so that an empty row has no NaN.
-_HIDDEN_SCORE = -1e9
-
-
-class _HeadLayout:
-    """Moves entries between a flat `[entries, H]` and a grid's `[R, N, width, D]`, in one gather."""
-
-    def __init__(self, grid: Grid, config: ModelConfig) -> None:
-        heads, (rows, width) = config.num_attention_heads, tf.unstack(tf.shape(grid.sources))
-        self._hidden_size, self.head_size = config.hidden_size, config.hidden_size // heads
-        self._shape = [rows, heads, width, self.head_size]
-        # Each entry is N pieces, one for each head. These are the grid's indices, counted in pieces.
-        numbers, slots = tf.range(heads), tf.reshape(grid.slots, [-1, 1])
-        self._sources = tf.reshape(tf.expand_dims(grid.sources, 1) * heads + numbers[:, None], [-1])
-        self._slots = tf.reshape((slots // width * heads + numbers) * width + slots % width, [-1])
-
-    def to_rows(self, flat: tf.Tensor) -> tf.Tensor:
-        moved = ops.rearrange(tf.reshape(flat, [-1, self.head_size]), self._sources, self._slots)
-        return tf.reshape(moved, self._shape)
-
-    def to_flat(self, rows: tf.Tensor) -> tf.Tensor:
-        moved = ops.rearrange(tf.reshape(rows, [-1, self.head_size]), self._slots, self._sources)
-        return tf.reshape(moved, [-1, self._hidden_size])
-
-
-class Attention(Layer):
-    def __init__(self, parent: Layer, name: str, dropout_rate: float) -> None:
-        super().__init__(parent.config, parent.options, parent.scoped(name))
-        size, self._dropout_rate = self.config.hidden_size, dropout_rate
-        self.query, self.key, self.value = (
-            Dense(self, role, size, size) for role in ("query", "key", "value")
-        )
-
-    def __call__(
-        self, readers: tf.Tensor, reader_grid: Grid, tokens: tf.Tensor, token_grid: Grid, key: Key
-    ) -> tf.Tensor:
-        """Each of `readers`, which are some or all of the `tokens`, attends to those of its own example."""
-        by_reader = _HeadLayout(reader_grid, self.config)
-        by_token = by_reader if token_grid is reader_grid else _HeadLayout(token_grid, self.config)
-        queries = by_reader.to_rows(self.query(readers) * by_reader.head_size**-0.5)  # [R, N, Q, D]
-        keys = by_token.to_rows(self.key(tokens))  # [R, N, S, D]
-        values = by_token.to_rows(self.value(tokens))
-
-        scores = tf.cast(self.matmul(queries, keys, transpose_b=True), tf.float32)  # [R, N, Q, S]
-        visible = tf.equal(
-            reader_grid.sequence_ids[:, None, :, None], token_grid.sequence_ids[:, None, None, :]
-        )
-        weights = tf.nn.softmax(scores + tf.where(visible, 0.0, _HIDDEN_SCORE))
-        weights = dropout(self.cast(weights), self._dropout_rate, key, self.scope)
-        return by_reader.to_flat(self.matmul(weights, values))
+from bert_recipe.model.dropout import Key
+from bert_recipe.model.layers import Layer
 
 
 class BertOutput(NamedTuple):
@@ -78,14 +21,13 @@ class BertOutput(NamedTuple):
 class Encoder(Layer):
     """An architecture's subclass builds the parts below. Dropout is on exactly when a key is given."""
 
-    embeddings: (
-        Any  # Called with ids of tokens, segments and positions. Its `words` are the vocabulary's rows.
-    )
-    layers: list[
-        Any
-    ]  # Each is called on all tokens. Its `at_reads` gives only the states that a batch reads.
-    pooler: Callable[[tf.Tensor], tf.Tensor] | None  # Sums up an example from the state of its first token.
-    task_dropout: float  # The rate under a fine-tuning head.
+    # Called with the ids of tokens, segments and positions. Its `words` are the vocabulary's rows.
+    embeddings: Any
+    # Each is called on all tokens. Its `at_reads` gives only the states that a batch reads.
+    layers: list[Any]
+    # Makes an example's pooled output from the state of its first token, or from the mean state.
+    pooler: Callable[[tf.Tensor, Key], tf.Tensor] | None
+    pools_by_mean = False
 
     def __call__(
         self,
@@ -108,16 +50,32 @@ class Encoder(Layer):
         for layer in self.layers:
             states.append(layer(states[-1], grid, dropout_key))
         states = [tf.reshape(state, [shape[0], shape[1], self.config.hidden_size]) for state in states]
-        return BertOutput(states[-1], self.pooler and self.pooler(states[-1][:, 0]), states[0], states[1:])
+        summaries = states[-1][:, 0]
+        if self.pools_by_mean:
+            examples = tf.where(tf.cast(input_mask, tf.bool), tf.range(shape[0])[:, None], PADDING)
+            summaries = _means(states[-1], examples, shape[0])
+        pooled = self.pooler and self.pooler(summaries, dropout_key)
+        return BertOutput(states[-1], pooled, states[0], states[1:])
 
     def encode(self, batch: Batch, dropout_key: Key = None) -> tuple[tf.Tensor, tf.Tensor | None]:
         """The final states at a packed batch's positions, `[P, H]`, and its pooled outputs, `[E, H]`."""
-        stages = [
-            functools.partial(layer, grid=batch.token_grid, key=dropout_key) for layer in self.layers[:-1]
-        ]
-        stages.append(functools.partial(self.layers[-1].at_reads, batch=batch, key=dropout_key))
+        grid, positions = batch.token_grid, tf.shape(batch.position_labels)[0]
+        stages = [functools.partial(layer, grid=grid, key=dropout_key) for layer in self.layers]
+        if not self.pools_by_mean:
+            stages[-1] = functools.partial(self.layers[-1].at_reads, batch=batch, key=dropout_key)
         states = self.embeddings(batch.token_ids, batch.segment_ids, batch.position_ids, dropout_key)
         for stage in stages:
             states = (tf.recompute_grad(stage) if self.options.recompute_activations else stage)(states)
-        positions = tf.shape(batch.position_labels)[0]
-        return states[:positions], self.pooler and self.pooler(states[positions:])
+        if self.pools_by_mean:
+            examples = tf.gather(tf.reshape(grid.sequence_ids, [-1]), tf.maximum(grid.slots, 0))
+            examples = tf.where(grid.slots >= 0, examples, PADDING)
+            at_positions = tf.gather(states, batch.read_tokens[:positions])
+            summaries = _means(states, examples, tf.shape(batch.labels)[0])
+        else:
+            at_positions, summaries = states[:positions], states[positions:]
+        return at_positions, self.pooler and self.pooler(summaries, dropout_key)
+
+
+def _means(states: tf.Tensor, examples: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """The mean state of each of `count` examples. Padding has a negative number, and is left out."""
+    return tf.cast(tf.math.unsorted_segment_mean(tf.cast(states, tf.float32), examples, count), states.dtype)

@@ -151,11 +151,61 @@ def test_a_bare_encoder_leaves_the_rest_fresh(tmp_path, caplog):
     assert "Starting fresh: bert/pooler, cls/predictions, cls/seq_relationship." in caplog.text
 
 
-def test_an_untied_decoder_is_pointed_out(tmp_path, caplog):
+def test_an_untied_decoder_is_refused(tmp_path):
     tensors = toys.their_values()
     toys.write_safetensors(tmp_path, tensors | {"cls.predictions.decoder.weight": tensors[THEIR_WORDS] + 1})
-    assert_same(load(tmp_path), toys.values())
-    assert "not tied" in caplog.text
+    refuses(tmp_path, "cls.predictions.decoder.weight, which is not tied")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "bert.encoder.layer.0.attention.self.distance_embedding.weight",
+        "bert.embeddings_project.weight",
+        "encoder.LayerNorm.weight",
+        "cls.predictions.transform.gate.weight",
+        "bert/encoder/embedding_hidden_mapping_in/kernel",
+        "bert/encoder/layer_0/output/adapter/kernel",
+    ],
+)
+def test_a_tensor_of_another_computation_is_refused_by_name(tmp_path, name):
+    write, values = (
+        (toys.write_checkpoint, toys.values) if "/" in name else (toys.write_safetensors, toys.their_values)
+    )
+    refuses(write(tmp_path, values() | {name: np.ones(3, np.float32)}), f"has {name}, for a computation")
+
+
+def test_another_programs_head_and_optimizer_are_passed_over(tmp_path, caplog):
+    other = np.ones(3, np.float32)
+    for source in (
+        toys.write_safetensors(tmp_path / "theirs", toys.their_values() | {"crf.transitions": other}),
+        toys.write_checkpoint(
+            tmp_path / "ours", toys.values() | {"crf/transitions": other, f"{WORDS}/Adam_1": other}
+        ),
+    ):
+        assert_same(load(source), toys.values())
+        assert caplog.messages[-1].endswith("Not used: crf/transitions.")
+
+
+@pytest.mark.parametrize("rows", [102, 104])
+def test_a_new_piece_starts_from_the_mean_of_its_old_pieces(tmp_path, rows):
+    source, old = toys.write_checkpoint(tmp_path), toys.values()
+    shapes = toys.shapes() | {WORDS: (rows, toys.H), BIAS: (rows,)}
+    grown = weights.load_weights(source, shapes, {100: [7, 9, 9], 101: [20]})
+    for name in (WORDS, BIAS):
+        assert grown[name].shape == shapes[name]
+        np.testing.assert_array_equal(grown[name][:100], old[name])
+        np.testing.assert_allclose(grown[name][100], (old[name][7] + 2 * old[name][9]) / 3, atol=1e-6)
+        np.testing.assert_array_equal(grown[name][101], old[name][20])
+    with pytest.raises(UserError, match=r"new piece 101 cannot start from the old pieces \[100\]"):
+        weights.load_weights(source, shapes, {100: [7], 101: [100]})
+
+
+def test_a_new_piece_takes_the_place_of_padding(tmp_path):
+    shapes = toys.shapes() | {WORDS: (104, toys.H), BIAS: (104,)}
+    padded = weights.load_weights(toys.write_checkpoint(tmp_path / "plain"), shapes)
+    grown = weights.load_weights(toys.write_checkpoint(tmp_path / "padded", padded), shapes, {100: [7]})
+    np.testing.assert_array_equal(grown[WORDS], padded[WORDS][[*range(100), 7, 101, 102, 103]])
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""BERT (Devlin et al., 2019): its config, its layers and the names of its weights."""
+"""BERT (Devlin et al., 2019) and the relatives that share its layers: configs, layers and weights' names."""

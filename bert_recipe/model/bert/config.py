@@ -1,5 +1,6 @@
 """BERT's config, and its published sizes."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from bert_recipe.model.architecture import ModelConfig
@@ -16,17 +17,53 @@ STANDARD_SIZES = {
 }
 
 
-class BertConfig(ModelConfig):
-    model_type = "bert"
-    has_next_sentence = True
-    spared_from_decay = ("LayerNorm", "bias")
-    transformers_classes = BERT_CLASSES
-    fixed_settings: ClassVar = {"position_embedding_type": "absolute", "is_decoder": False}
+class BertFamilyConfig(ModelConfig):
+    """A model that runs on BERT's layers. A subclass overrides the few things in which it differs."""
+
+    pooler_activation: ClassVar[str] = "tanh"
+
+    @property
+    def first_position(self) -> int:
+        """The row of the table of positions that an example's first token reads."""
+        return 0
+
+    @property
+    def max_length(self) -> int:
+        return self.max_position_embeddings - self.first_position
+
+    @property
+    def attention_output_dropout(self) -> float:
+        return self.hidden_dropout_prob
+
+    @property
+    def pooler_dropout(self) -> float:
+        return 0.0
+
+    def task_dropout(self, kind: str) -> float:
+        if kind == "question_answering":
+            return 0.0
+        return self.hidden_dropout_prob if self.classifier_dropout is None else self.classifier_dropout
 
     def build_encoder(self, options: Any, pooled: bool) -> Any:
         from bert_recipe.model.bert.layers import BertModel  # It loads TensorFlow, which takes seconds.
 
         return BertModel(self, options, pooled=pooled)
+
+
+class BertConfig(BertFamilyConfig):
+    model_type = transformers_prefix = "bert"
+    has_next_sentence = reads_segments = True
+    transformers_classes = BERT_CLASSES
+
+    def to_dict(self) -> dict[str, Any]:
+        """Google's format, which has no `model_type`, and its own meaning of "gelu"."""
+        settings = self.to_transformers() | {"hidden_act": self.hidden_act}
+        return {key: value for key, value in settings.items() if key != "model_type"}
+
+    @classmethod
+    def from_transformers(cls, settings: Mapping[str, Any]) -> Self:
+        """Its files may omit these keys, for which it has other defaults than Google's code."""
+        return cls.from_dict({"model_type": "bert", "vocab_size": 30522, "type_vocab_size": 2, **settings})
 
     @classmethod
     def standard(cls, size: str, vocab_size: int = 30522) -> Self:

@@ -1,31 +1,38 @@
-"""BERT's encoder, with its variables named as in Google's code. Shapes are those of `transformer.py`."""
+"""The encoder of BERT and its relatives, with Google's names for variables. Shapes are in `attention.py`."""
 
 import tensorflow as tf
 
 from bert_recipe.data.batch import Batch, Grid
 from bert_recipe.model import ops
-from bert_recipe.model.bert.config import BertConfig
+from bert_recipe.model.attention import Attention
+from bert_recipe.model.bert.config import BertFamilyConfig
 from bert_recipe.model.dropout import Key, dropout
 from bert_recipe.model.layers import Dense, Layer, LayerNorm, ModelOptions
-from bert_recipe.model.transformer import Attention, Encoder
+from bert_recipe.model.transformer import Encoder
 
 
 class Embeddings(Layer):
-    def __init__(self, config: BertConfig, options: ModelOptions) -> None:
+    config: BertFamilyConfig
+
+    def __init__(self, config: BertFamilyConfig, options: ModelOptions) -> None:
         super().__init__(config, options, "bert/embeddings")
-        size, self._dropout_rate = config.hidden_size, config.hidden_dropout_prob
+        size, segments = config.hidden_size, config.type_vocab_size
         self.words = self.random_weight("word_embeddings", [config.vocab_size, size])
-        self.segments = self.random_weight("token_type_embeddings", [config.type_vocab_size, size])
+        self.segments = self.random_weight("token_type_embeddings", [segments, size]) if segments else None
         self.positions = self.random_weight("position_embeddings", [config.max_position_embeddings, size])
         self.norm = LayerNorm(self)
 
     def __call__(
         self, token_ids: tf.Tensor, segment_ids: tf.Tensor, position_ids: tf.Tensor, key: Key
     ) -> tf.Tensor:
-        lookups = ((self.words, token_ids), (self.segments, segment_ids), (self.positions, position_ids))
+        if not self.config.reads_segments:
+            segment_ids = tf.zeros_like(segment_ids)
+        position_ids = position_ids + self.config.first_position
+        lookups = [(self.words, token_ids), (self.segments, segment_ids), (self.positions, position_ids)]
+        lookups = [(table, ids) for table, ids in lookups if table is not None]
         # The tables are cast first, so that the gradients of a repeated id add up in float32.
         total = tf.add_n([tf.gather(tf.cast(table, tf.float32), ids) for table, ids in lookups])  # [T, H]
-        return dropout(self.norm(total), self._dropout_rate, key, self.scope)
+        return dropout(self.norm(total), self.config.hidden_dropout_prob, key, self.scope)
 
 
 class ResidualOutput(Layer):
@@ -42,23 +49,23 @@ class ResidualOutput(Layer):
 
 
 class EncoderLayer(Layer):
-    def __init__(self, config: BertConfig, options: ModelOptions, number: int) -> None:
+    def __init__(self, config: BertFamilyConfig, options: ModelOptions, number: int) -> None:
         super().__init__(config, options, f"bert/encoder/layer_{number}")
         size, inner = config.hidden_size, config.intermediate_size
-        self.attention = Attention(self, "attention/self", config.attention_probs_dropout_prob)
-        self.attention_output = ResidualOutput(self, "attention/output", size, config.hidden_dropout_prob)
+        self.attention = Attention(self, "attention/self")
+        self.attention_output = ResidualOutput(
+            self, "attention/output", size, config.attention_output_dropout
+        )
         self.intermediate = Dense(self, "intermediate/dense", size, inner)
         self.output = ResidualOutput(self, "output", inner, config.hidden_dropout_prob)
 
     def __call__(self, tokens: tf.Tensor, grid: Grid, key: Key) -> tf.Tensor:
-        return self._finish(tokens, self.attention(tokens, grid, tokens, grid, key), key)  # [T, H]
+        return self._finish(tokens, self.attention(tokens, grid, key), key)  # [T, H]
 
     def at_reads(self, tokens: tf.Tensor, batch: Batch, key: Key) -> tf.Tensor:
         """The output at `batch.read_tokens`. The other tokens give only their keys and values."""
         readers = tf.gather(tokens, batch.read_tokens)  # [P + E, H]
-        return self._finish(
-            readers, self.attention(readers, batch.read_grid, tokens, batch.token_grid, key), key
-        )
+        return self._finish(readers, self.attention.at_reads(readers, tokens, batch, key), key)
 
     def _finish(self, inputs: tf.Tensor, context: tf.Tensor, key: Key) -> tf.Tensor:
         attended = self.attention_output(context, inputs, key)
@@ -66,19 +73,23 @@ class EncoderLayer(Layer):
 
 
 class Pooler(Layer):
-    def __init__(self, config: BertConfig, options: ModelOptions) -> None:
+    config: BertFamilyConfig
+
+    def __init__(self, config: BertFamilyConfig, options: ModelOptions) -> None:
         super().__init__(config, options, "bert/pooler")
         self.dense = Dense(self, "dense", config.hidden_size, config.hidden_size)
 
-    def __call__(self, first_tokens: tf.Tensor) -> tf.Tensor:
-        return ops.activate(self.dense(first_tokens), "tanh")
+    def __call__(self, first_tokens: tf.Tensor, key: Key = None) -> tf.Tensor:
+        kept = dropout(first_tokens, self.config.pooler_dropout, key, self.scope)
+        return ops.activate(self.dense(kept), self.config.pooler_activation)
 
 
 class BertModel(Encoder):
-    def __init__(self, config: BertConfig, options: ModelOptions | None = None, pooled: bool = True) -> None:
+    def __init__(
+        self, config: BertFamilyConfig, options: ModelOptions | None = None, pooled: bool = True
+    ) -> None:
         options = options or ModelOptions()
         super().__init__(config, options, "bert")
         self.embeddings = Embeddings(config, options)
         self.layers = [EncoderLayer(config, options, number) for number in range(config.num_hidden_layers)]
         self.pooler = Pooler(config, options) if pooled else None
-        self.task_dropout = config.hidden_dropout_prob

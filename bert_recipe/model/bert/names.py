@@ -4,7 +4,7 @@ from bert_recipe.model import names
 from bert_recipe.model.names import TASK_SCOPES, dense, linear_head, norm
 
 _OURS, _THEIRS = "bert/encoder/layer_#", "bert.encoder.layer.#"
-_ENCODER = {
+ENCODER = {
     "bert/embeddings/word_embeddings": "bert.embeddings.word_embeddings.weight",
     "bert/embeddings/token_type_embeddings": "bert.embeddings.token_type_embeddings.weight",
     "bert/embeddings/position_embeddings": "bert.embeddings.position_embeddings.weight",
@@ -18,7 +18,7 @@ _ENCODER = {
     **dense(f"{_OURS}/output/dense", f"{_THEIRS}.output.dense"),
     **norm(f"{_OURS}/output", f"{_THEIRS}.output.LayerNorm"),
 }
-_POOLED = _ENCODER | dense("bert/pooler/dense", "bert.pooler.dense")
+_POOLED = ENCODER | dense("bert/pooler/dense", "bert.pooler.dense")
 _MASKED_LANGUAGE = {
     **dense("cls/predictions/transform/dense", "cls.predictions.transform.dense"),
     **norm("cls/predictions/transform", "cls.predictions.transform.LayerNorm"),
@@ -27,12 +27,12 @@ _MASKED_LANGUAGE = {
     names.DECODER_BIAS: "cls.predictions.decoder.bias",
 }
 BERT_CLASSES = {
-    "BertModel": {ours: theirs.removeprefix("bert.") for ours, theirs in _POOLED.items()},
-    "BertForMaskedLM": _ENCODER | _MASKED_LANGUAGE,
+    "BertModel": names.without_prefix(_POOLED),
+    "BertForMaskedLM": ENCODER | _MASKED_LANGUAGE,
     "BertForPreTraining": _POOLED
     | _MASKED_LANGUAGE
     | linear_head(names.NEXT_SENTENCE, "cls.seq_relationship"),
     "BertForSequenceClassification": _POOLED | linear_head(TASK_SCOPES["classification"], "classifier"),
-    "BertForTokenClassification": _ENCODER | linear_head(TASK_SCOPES["token_classification"], "classifier"),
-    "BertForQuestionAnswering": _ENCODER | linear_head(TASK_SCOPES["question_answering"], "qa_outputs"),
+    "BertForTokenClassification": ENCODER | linear_head(TASK_SCOPES["token_classification"], "classifier"),
+    "BertForQuestionAnswering": ENCODER | linear_head(TASK_SCOPES["question_answering"], "qa_outputs"),
 }

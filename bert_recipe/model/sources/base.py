@@ -11,12 +11,17 @@ import numpy as np
 
 from bert_recipe import files
 from bert_recipe.data.tokenization import Tokenizer, find_tokenizer
+from bert_recipe.errors import UserError
 from bert_recipe.model import bundle
-from bert_recipe.model.config import CONFIG_NAME, ModelConfig, read_config
+from bert_recipe.model.config import ARCHITECTURES, CONFIG_NAME, ModelConfig, read_config
 from bert_recipe.model.head_info import HEAD_NAME, HeadInfo
-from bert_recipe.model.names import TASK_SCOPES
+from bert_recipe.model.names import MASKED_LANGUAGE, TASK_SCOPES, is_encoders, split_number
 
-_OPTIMIZER_STATE = re.compile(r".*/(adam_[mv]|accum|shadow)")
+_KNOWN = {
+    name for config in ARCHITECTURES for table in config.transformers_classes.values() for name in table
+}
+# An unknown tensor here is part of the encoder or of the masked-language head, and not of another head.
+_INSIDE = (*{f"{name.partition('/')[0]}/" for name in _KNOWN if is_encoders(name)}, f"{MASKED_LANGUAGE}/")
 _KERAS_LAYER_NORM = re.compile(r"/layer_normalization(_\d+)?/")
 
 
@@ -46,6 +51,15 @@ class Source(abc.ABC):
     def head(self) -> HeadInfo | None:
         return HeadInfo.from_json_file(path) if (path := self.file(HEAD_NAME)) else None
 
+    def refuse_tensors(self, unknown: list[str]) -> None:
+        """Going on without a tensor that the model computes with would give another model."""
+        if unknown:
+            others = f" and {len(unknown) - 1} more" if len(unknown) > 1 else ""
+            raise UserError(
+                f"{self.name} has {min(unknown)}{others}, for a computation that is not implemented here. "
+                "Choose another model."
+            )
+
     @abc.abstractmethod
     def tensors(self) -> dict[str, StoredTensor]:
         """The model's weights under our names, without any optimizer's state."""
@@ -62,11 +76,13 @@ class CheckpointSource(Source):
         stored = bundle.Bundle(self.name, remedy=f" Restore its .index and .data files{other}")
         tensors = {}
         for name, shape in stored.shapes.items():
-            if shape and not _OPTIMIZER_STATE.fullmatch(name):
+            if shape and name.rpartition("/")[0] not in stored:  # An optimizer's slots lie under a weight.
                 # Where NVIDIA's recipe trained a float16 variable, it kept the float32 master beside it.
                 master = f"{name}/shadow" if f"{name}/shadow" in stored else name
                 read = functools.partial(stored.__getitem__, master)
                 tensors[_KERAS_LAYER_NORM.sub("/LayerNorm/", name)] = StoredTensor(name, shape, read)
+        inside = (name for name in tensors if name.startswith(_INSIDE))
+        self.refuse_tensors([name for name in inside if split_number(name)[0] not in _KNOWN])
         if self._has_unscoped_tagger(stored):
             for name in tensors.keys() & {"output_weights", "output_bias"}:
                 tensors[f"{TASK_SCOPES['token_classification']}/{name}"] = tensors.pop(name)

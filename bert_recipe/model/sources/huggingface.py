@@ -1,7 +1,6 @@
 """Weights as `transformers` stores them: safetensors and a config.json, in a folder or on the Hub."""
 
 import functools
-import logging
 import os
 import re
 import threading
@@ -19,8 +18,6 @@ from bert_recipe.model.config import ModelConfig, architecture_of
 from bert_recipe.model.head_info import HeadInfo, unnamed_labels
 from bert_recipe.model.sources.base import Source, StoredTensor
 
-logger = logging.getLogger(__name__)
-
 WEIGHTS_NAME = "model.safetensors"
 SHARD_INDEX_NAME = f"{WEIGHTS_NAME}.index.json"
 CLASS_ENDINGS = {
@@ -33,8 +30,7 @@ CONVERSION_ADVICE = (
     "Only safetensors are read, because loading a pickle can run code. Load the model in transformers "
     "and call save_pretrained to convert it."
 )
-_OMITTED_DEFAULTS = {"model_type": "bert", "vocab_size": 30522, "type_vocab_size": 2}
-_WRAPPERS = re.compile(r"^((module|model|_orig_mod)\.)*")  # Left by DDP, Lightning and torch.compile.
+_CONSTANTS = (".position_ids", ".token_type_ids", ".inv_freq")  # Some versions save them with the weights.
 
 
 class SafetensorsSource(Source):
@@ -52,7 +48,7 @@ class SafetensorsSource(Source):
         if not self._settings:
             return super().config()
         with naming(self._config_name):
-            return self._architecture.from_dict(_OMITTED_DEFAULTS | self._settings)
+            return self._architecture.from_transformers(self._settings)
 
     def head(self) -> HeadInfo | None:
         kind = next((kind for kind, end in CLASS_ENDINGS.items() if self._class_name.endswith(end)), None)
@@ -64,27 +60,43 @@ class SafetensorsSource(Source):
 
     def tensors(self) -> dict[str, StoredTensor]:
         self.head()  # Refuses labels that we would misread.
-        our_names, tensors = self._our_names(), {}
+        table, unknown = self._table(), {}
+        groups = names.by_their_name(table)
+        tensors: dict[str, StoredTensor] = {}
         for path in self._shards():
             shard = _open(path)
             for stored_name in shard.keys():  # noqa: SIM118
-                usual = _WRAPPERS.sub("", stored_name).replace(".gamma", ".weight").replace(".beta", ".bias")
-                name = names.translate(usual, our_names) or usual.replace(".", "/")
-                shape, transpose = tuple(shard.get_slice(stored_name).get_shape()), name.endswith("/kernel")
-                read = functools.partial(_read, shard, path, stored_name, transpose)
-                if not name.endswith("/position_ids"):  # A constant that old versions saved.
-                    tensors[name] = StoredTensor(stored_name, shape[::-1] if transpose else shape, read)
-        self._merge_tied(tensors, next(n for n in our_names.values() if n.endswith(names.WORD_EMBEDDINGS)))
+                usual = self._unwrapped(stored_name).replace(".gamma", ".weight").replace(".beta", ".bias")
+                pattern, number = names.split_number(usual)
+                group = [ours.replace("#", number) for ours in groups.get(pattern, ())]
+                if not group and not usual.endswith(_CONSTANTS):
+                    group, unknown[stored_name] = [usual.replace(".", "/")], usual
+                tensors |= _stored_tensors(shard, path, stored_name, group)
+        self.refuse_tensors([name for name, usual in unknown.items() if self._is_inside(name, usual, table)])
+        self._merge_tied(tensors, next(name for name in table if name.endswith(names.WORD_EMBEDDINGS)))
         return tensors
 
-    def _our_names(self) -> names.Table:
-        """Only the declared class tells whether a `classifier` reads each example or each token."""
-        return {
-            theirs: ours
-            for name, table in self._architecture.transformers_classes.items()
-            if name == self._class_name or not name.endswith("Classification")
-            for ours, theirs in table.items()
-        }
+    def _table(self) -> names.Table:
+        """The names of all classes. Only the declared one tells what a tensor called `classifier` is."""
+        classes, table = self._architecture.transformers_classes, {}
+        for name in (*classes, self._class_name):
+            for ours, theirs in classes.get(name, {}).items():
+                if name == self._class_name or "classifier" not in theirs:
+                    table[ours] = self._unwrapped(theirs)
+        return table
+
+    def _unwrapped(self, name: str) -> str:
+        """The name without the words that DDP, Lightning, torch.compile and a head put in front of it."""
+        return re.sub(rf"^((module|model|_orig_mod|{self._architecture.transformers_prefix})\.)*", "", name)
+
+    def _is_inside(self, stored_name: str, usual: str, table: names.Table) -> bool:
+        """Whether an unknown tensor is part of the encoder or of a head that we run, and not another head."""
+        if usual.startswith("pooler."):  # One that this class does not read.
+            return False
+        encoder = {theirs.partition(".")[0] for ours, theirs in table.items() if names.is_encoders(ours)}
+        modules = {theirs.rpartition(".")[0] for theirs in table.values()}
+        is_prefixed = f".{self._architecture.transformers_prefix}." in f".{stored_name}"
+        return is_prefixed or usual.startswith(tuple(f"{module}." for module in encoder | modules))
 
     def _labels(self) -> tuple[str, ...]:
         try:
@@ -115,10 +127,9 @@ class SafetensorsSource(Source):
         if decoder := tensors.pop(names.DECODER_WEIGHTS, None):
             kept = tensors.setdefault(word_embeddings, decoder)
             if kept is not decoder and not np.array_equal(kept.read(), decoder.read()):
-                logger.warning(
-                    "%s has a masked-language decoder that is not tied to its word embeddings. Here the "
-                    "embeddings serve as both, so its masked-language predictions will differ.",
-                    self.name,
+                raise UserError(
+                    f"{self.name} has {decoder.stored_name}, which is not tied to its word embeddings. Only "
+                    "a tied decoder is implemented. Choose another model."
                 )
 
 
@@ -156,10 +167,22 @@ def _open(path: str) -> Any:
         raise UserError(f"Cannot read {path} ({error}). Get a whole copy of it.") from None
 
 
-def _read(shard: Any, path: str, name: str, transpose: bool) -> np.ndarray:
-    stored_type = shard.get_slice(name).get_dtype()
-    # NumPy knows bfloat16 because TensorFlow has registered it.
-    if stored_type not in ("F16", "BF16", "F32", "F64"):
-        raise UserError(f"{path} holds {name} as {stored_type}. Use a model that is not quantised.")
-    values = shard.get_tensor(name)
-    return values.T if transpose else values
+def _stored_tensors(shard: Any, path: str, stored_name: str, group: list[str]) -> dict[str, StoredTensor]:
+    """The weights in `group` are equal parts of one stored tensor."""
+    stored = shard.get_slice(stored_name)
+
+    def read(index: int) -> np.ndarray:
+        # NumPy knows bfloat16 because TensorFlow has registered it.
+        if (stored_type := stored.get_dtype()) not in ("F16", "BF16", "F32", "F64"):
+            raise UserError(
+                f"{path} holds {stored_name} as {stored_type}. Use a model that is not quantised."
+            )
+        values = np.array_split(shard.get_tensor(stored_name), len(group))[index]
+        return values.T if group[index].endswith("/kernel") else values
+
+    tensors, whole = {}, tuple(stored.get_shape())
+    for index, name in enumerate(group):
+        shape = (len(range(index, whole[0], len(group))), *whole[1:]) if whole else ()
+        shape = shape[::-1] if name.endswith("/kernel") else shape
+        tensors[name] = StoredTensor(stored_name, shape, functools.partial(read, index))
+    return tensors

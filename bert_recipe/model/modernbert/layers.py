@@ -1,0 +1,88 @@
+"""ModernBERT's encoder. Shapes are in `attention.py`.
+
+Each half of a layer normalises its input, and adds its result to a running sum. Nothing bounds that sum, and
+in published models it reaches tens of thousands, so it is float32 in every precision.
+"""
+
+import tensorflow as tf
+
+from bert_recipe.data.batch import Batch, Grid
+from bert_recipe.model import ops
+from bert_recipe.model.attention import Attention
+from bert_recipe.model.dropout import Key, dropout
+from bert_recipe.model.layers import Dense, Layer, LayerNorm, ModelOptions
+from bert_recipe.model.modernbert.config import ModernBertConfig
+from bert_recipe.model.transformer import Encoder
+
+
+class Embeddings(Layer):
+    def __init__(self, config: ModernBertConfig, options: ModelOptions) -> None:
+        super().__init__(config, options, "modernbert/embeddings")
+        self.words = self.random_weight("word_embeddings", [config.vocab_size, config.hidden_size])
+        self.norm, self._dropout_rate = LayerNorm(self), config.embedding_dropout
+
+    def __call__(
+        self, token_ids: tf.Tensor, _segments: tf.Tensor, _positions: tf.Tensor, key: Key
+    ) -> tf.Tensor:
+        # The table is cast first, so that the gradients of a repeated id add up in float32.
+        rows = tf.gather(tf.cast(self.words, tf.float32), token_ids)  # [T, H]
+        return dropout(self.norm(rows), self._dropout_rate, key, self.scope)
+
+
+class FeedForward(Layer):
+    def __init__(self, parent: Layer) -> None:
+        super().__init__(parent.config, parent.options, parent.scoped("feed_forward"))
+        size, inner = self.config.hidden_size, self.config.intermediate_size
+        self.norm = LayerNorm(self)
+        self.input, self.gate = Dense(self, "input", size, inner), Dense(self, "gate", size, inner)
+        self.output = Dense(self, "output", inner, size)
+
+    def __call__(self, states: tf.Tensor, key: Key) -> tf.Tensor:
+        normalized = self.norm(states)
+        gated = ops.activate(self.input(normalized), self.config.hidden_act) * self.gate(normalized)
+        return self.output(dropout(gated, self.config.hidden_dropout_prob, key, self.scope))
+
+
+class EncoderLayer(Layer):
+    def __init__(self, config: ModernBertConfig, encoder: Encoder, number: int) -> None:
+        super().__init__(config, encoder.options, encoder.scoped(f"encoder/layer_{number}"))
+        # The embeddings are normalised already.
+        self.attention_norm = LayerNorm(self, "attention/LayerNorm") if number else None
+        if config.is_global(number):
+            self.attention = Attention(self, "attention", None, config.global_rope_theta)
+        else:
+            self.attention = Attention(
+                self, "attention", config.local_attention // 2, config.local_rope_theta
+            )
+        self.attention_output = Dense(self, "attention/output", config.hidden_size, config.hidden_size)
+        self.feed_forward = FeedForward(self)
+        is_last = number == config.num_hidden_layers - 1
+        self.final_norm = LayerNorm(encoder, "final/LayerNorm") if is_last else None
+
+    def __call__(self, tokens: tf.Tensor, grid: Grid, key: Key) -> tf.Tensor:
+        return self._finish(tokens, self.attention(self._normalize(tokens), grid, key), key)  # [T, H]
+
+    def at_reads(self, tokens: tf.Tensor, batch: Batch, key: Key) -> tf.Tensor:
+        """The output at `batch.read_tokens`. The other tokens give only their keys and values."""
+        readers = tf.gather(tokens, batch.read_tokens)  # [P + E, H]
+        context = self.attention.at_reads(self._normalize(readers), self._normalize(tokens), batch, key)
+        return self._finish(readers, context, key)
+
+    def _normalize(self, states: tf.Tensor) -> tf.Tensor:
+        return self.attention_norm(states) if self.attention_norm else states
+
+    def _finish(self, inputs: tf.Tensor, context: tf.Tensor, key: Key) -> tf.Tensor:
+        rate, site = self.config.attention_probs_dropout_prob, self.attention_output.scope
+        attended = dropout(self.attention_output(context), rate, key, site)
+        total = tf.cast(inputs, tf.float32) + tf.cast(attended, tf.float32)
+        total += tf.cast(self.feed_forward(total, key), tf.float32)
+        return self.final_norm(total) if self.final_norm else total
+
+
+class ModernBertModel(Encoder):
+    def __init__(self, config: ModernBertConfig, options: ModelOptions, pooled: bool) -> None:
+        super().__init__(config, options, "modernbert")
+        self.embeddings = Embeddings(config, options)
+        self.layers = [EncoderLayer(config, self, number) for number in range(config.num_hidden_layers)]
+        self.pooler = (lambda summaries, key: summaries) if pooled else None  # It has no weights.
+        self.pools_by_mean = pooled and config.classifier_pooling == "mean"
