@@ -106,17 +106,15 @@ def export(config: configs.ExportConfig) -> None:
 
 
 def extract_features(config: configs.FeaturesConfig) -> None:
-    from bert_recipe.tasks import features
+    from bert_recipe.tasks import embeddings, features
 
-    features.extract_features(_load(config), config)
+    (embeddings.extract_embeddings if config.pooling else features.extract_features)(_load(config), config)
 
 
 def fill_mask(config: configs.FillMaskConfig) -> list[list[list["Candidate"]]]:
     """The likeliest pieces for each gap of each sentence."""
     if not config.sentences:
         raise UserError(f'Give one or more sentences, such as "Paris is the {MASK} of France."')
-    for sentence in (sentence for sentence in config.sentences if MASK not in sentence):
-        raise UserError(f"{sentence!r} has no {MASK}. Put each sentence in quotes, with {MASK} for a gap.")
     from bert_recipe.tasks.fill_mask import fill_mask as fill
 
     model = _load(config)

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from bert_recipe import files
 from bert_recipe.data.labelled.texts import TASK_NAMES
+from bert_recipe.errors import UserError
 from bert_recipe.settings import Settings, encoding_setting, model_config, path, paths, setting
 from bert_recipe.training.config import (
     BatchSettings,
@@ -222,19 +224,38 @@ class FillMaskConfig(TrainedModelConfig):
 
 
 class FeaturesConfig(TrainedModelConfig):
-    """Writes the hidden states of each token of each line of a text file, as JSON Lines."""
+    """Writes each token's hidden states as JSON Lines, or with --pooling one vector for each text."""
 
     IGNORED_SWITCHES = "use_tpu use_one_hot_embeddings"
     IGNORED_FLAGS = "master num_tpu_cores"
 
-    input_file: str = setting("A sentence a line, or two joined by ' ||| '.", parse=path)
+    input_file: str = setting("A text a line, or without --pooling two joined by ' ||| '.", parse=path)
     encoding: str = encoding_setting()
-    output_file: str = setting("Gets one JSON object for each line of the input.", parse=path)
+    output_file: str = setting("Gets a JSON object for each line. With --pooling, a .npy file.", parse=path)
     layers: tuple[int, ...] | None = setting(
-        "Encoder layers: 0 is the first and -1 the last. Default: the last four, as -1,-2,-3,-4.",
+        "Encoder layers: 0 is the first and -1 the last. Default: the last four, or with --pooling the last.",
         default=None,
     )
     max_seq_length: int | None = setting(
-        "Longer lines are cut. Default: 128, or the model's limit.", default=None, minimum=3
+        "Longer lines are cut. Default: 128, or 512 with --pooling.", default=None, minimum=3
     )
     batch_size: int = setting("Lines that go through the model together.", default=32, minimum=1)
+    pooling: Literal["mean", "cls"] | None = setting("How a text's states become one vector.", default=None)
+    text_column: str | None = setting(
+        "With --pooling, the column of a CSV, TSV or JSON Lines file. Default: text.",
+        default=None,
+        alias="text_key",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.text_column and not self.pooling:
+            raise UserError("--text_column needs --pooling.")
+        if self.pooling and len(self.layers or ()) > 1:
+            raise UserError("--pooling reads one layer. Name only one in --layers.")
+        if self.pooling and (
+            files.is_remote(self.output_file) or not self.output_file.lower().endswith(".npy")
+        ):
+            raise UserError(
+                f"With --pooling, --output_file={self.output_file} must end in .npy, and be local."
+            )

@@ -38,7 +38,7 @@ class _Line(NamedTuple):
 
 def extract_features(model: TrainedModel, config: FeaturesConfig) -> None:
     tokenizer = model.require_tokenizer()
-    layers, max_length = _fit_to_model(model, config)
+    layers, max_length = fit_to_model(model, config, _DEFAULT_LENGTH)
 
     @tf.function(input_signature=[tf.TensorSpec([3, None, None], tf.int32)], autograph=False)
     def states_of(inputs: tf.Tensor) -> tf.Tensor:
@@ -62,13 +62,15 @@ def extract_features(model: TrainedModel, config: FeaturesConfig) -> None:
     logger.info("Wrote the features of %s to %s.", counted(count, "line"), config.output_file)
 
 
-def _fit_to_model(model: TrainedModel, config: FeaturesConfig) -> tuple[Sequence[int], int]:
+def fit_to_model(
+    model: TrainedModel, config: FeaturesConfig, default_length: int
+) -> tuple[Sequence[int], int]:
     depth, limit = model.config.num_hidden_layers, model.config.max_length
     layers = config.layers or _DEFAULT_LAYERS[:depth]
     for layer in layers:
         if not -depth <= layer < depth:
             raise UserError(f"--layers has {layer}, but the model's run from {-depth} to {depth - 1}.")
-    max_length = config.max_seq_length or min(_DEFAULT_LENGTH, limit)
+    max_length = config.max_seq_length or min(default_length, limit)
     if max_length > limit:
         raise UserError(f"--max_seq_length={max_length} is above the model's limit of {limit}. Lower it.")
     return layers, max_length

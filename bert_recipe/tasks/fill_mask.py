@@ -20,6 +20,8 @@ def fill_mask(model: TrainedModel, text: str, top_k: int = 5) -> list[list[Candi
     tokenizer = model.require_tokenizer()
     # The gap takes the space before it along, as the mask token of a byte-level tokenizer does.
     *before_gaps, last = text.replace(tokenizer.pieces[tokenizer.mask_id], MASK).split(MASK)
+    if not before_gaps:
+        raise UserError(f"{text!r} has no {MASK}. Put each sentence in quotes, with {MASK} for a gap.")
     ids = [
         index for stretch in before_gaps for index in (*tokenizer.ids(stretch.rstrip()), tokenizer.mask_id)
     ]

@@ -22,6 +22,7 @@ class Pretraining(Task):
 
     def __init__(self, data: PretrainingData) -> None:
         self._data, self.config, self.train_data = data, data.model, data.train
+        self.new_pieces = data.new_pieces
 
     def build_model(self, options: ModelOptions) -> PretrainingModel:
         return PretrainingModel(self.config, options, self._data.next_sentence)

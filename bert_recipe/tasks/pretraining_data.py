@@ -1,5 +1,6 @@
 """Opens pre-training's records or token stores, and checks that they suit one another and the model."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Sequence
@@ -47,6 +48,7 @@ class PretrainingData:
         self.model, self._config, self._world = model, config, world
         self._manifests: list[Manifest] = []
         self.train: Dataset | Stream | None = None
+        self.new_pieces: dict[int, list[int]] = {}  # The old ids of each piece that the weights lack.
         self.identity: dict[str, Any] = {}
         self.unmaskable_per_example = 0  # The rate of records is a share of all their tokens.
         stores = [*sources.stores, *(one for one in sources.held_out.values() if isinstance(one, TokenStore))]
@@ -98,19 +100,34 @@ class PretrainingData:
         known = [*(store.tokenizer for store in stores[:1]), *map(load_tokenizer, filter(None, named))]
         if not (known := known + ([inherited] if inherited else [])):
             return None
+        self.new_pieces = (known[0].additions_to(inherited) if inherited else None) or {}
         for other in known[1:]:
-            if other.pieces != known[0].pieces:
+            if other.pieces != known[0].pieces and not (other is inherited and self.new_pieces):
                 raise UserError(
                     f"The vocabularies {known[0].source} ({len(known[0]):,} pieces) and {other.source} "
                     f"({len(other):,} pieces) differ. Make all the data with the model's vocabulary."
                 )
-        known[0].vocabulary.check_fits(self.model.vocab_size)
+        self._fit_model(known[0], stores)
+        if self.new_pieces:
+            return known[0]
         if inherited and inherited.digest != known[0].digest and (stores or self._manifests):
             logger.warning(
                 "%s cuts text otherwise than %s, and takes its place.", known[0].source, inherited.source
             )
             return known[0]
         return inherited or known[0]
+
+    def _fit_model(self, tokenizer: Tokenizer, stores: Sequence[TokenStore]) -> None:
+        """The same settings give the same model when the run resumes, whose tokenizer is then this one."""
+        is_fresh = self._config.bert_config_file and not self._config.init_checkpoint
+        # A BERT on records keeps its config's size, as in NVIDIA's recipe, which pads it for tensor cores.
+        if is_fresh and (stores or not self.model.has_next_sentence):
+            self.model = self.model.for_tokenizer(len(tokenizer), tokenizer.pad_id)
+        elif self.new_pieces or any(store.added_pieces for store in stores):
+            self.model = dataclasses.replace(
+                self.model, vocab_size=max(self.model.vocab_size, len(tokenizer))
+            )
+        tokenizer.vocabulary.check_fits(self.model.vocab_size)
 
     def _trains_pairs(self, *, has_pairs: bool) -> bool:
         wanted = self._config.data.next_sentence

@@ -244,7 +244,7 @@ class Run:
             )
         elif source:
             shapes = {name: tuple(variable.shape) for name, variable in self.state.weights.items()}
-            self.state.assign(weights.load_weights(source, shapes))
+            self.state.assign(weights.load_weights(source, shapes, self.task.new_pieces))
         elif not self.plan:
             raise UserError(
                 f"There is no checkpoint in {self.config.folder} to evaluate. "

@@ -47,6 +47,7 @@ class Task(abc.ABC):
     name = "custom"  # A checkpoint is resumed only by a task of the same name.
     config: ModelConfig | None = None  # The encoder's, which is then kept with the run.
     train_data: Dataset | Stream | None = None
+    new_pieces: Mapping[int, list[int]] | None = None  # For `load_weights`, if the vocabulary has grown.
     model: Any
 
     @abc.abstractmethod

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from unittest import mock
 
 import numpy as np
@@ -104,5 +105,6 @@ def assert_close(one, other, tolerance=1e-4):
     ours, theirs = tensors(one), tensors(other)
     assert ours["global_step"] == theirs["global_step"]
     for name, value in theirs.items():
-        if name.startswith(("bert/", "cls/")) and "/adam_" not in name and "key/bias" not in name:
+        is_weight = "/" in name and not name.startswith(("bert_recipe/", "loss_scale/"))
+        if is_weight and not re.search("/(adam|muon)_|key/bias", name):
             assert distance(ours[name], value) < tolerance, name
