@@ -79,7 +79,7 @@ def cached_bytes(path: Path) -> int:
         ctypes.c_void_p(mapped.ctypes.data), ctypes.c_size_t(len(mapped)), pages.ctypes
     ):
         raise OSError(f"mincore fails on {path}")
-    return np.count_nonzero(pages & 1) * mmap.PAGESIZE
+    return int(np.count_nonzero(pages & 1)) * mmap.PAGESIZE
 
 
 def bytes_read_per_byte_trained(folder: Path, ranks: int) -> float:

@@ -20,7 +20,7 @@ from benchmarks import peer_environments
 from benchmarks.launching import REPO
 from benchmarks.timing import Timing, time_updates
 from benchmarks.training import Figure, in_turn
-from benchmarks.workloads import _TUNED_ALLOCATOR
+from benchmarks.workloads import TUNED_ALLOCATOR
 from bert_recipe.data.dataset import Example
 from bert_recipe.data.packing import Packer
 from bert_recipe.model.config import read_config
@@ -29,7 +29,7 @@ CONFIG_FILE = str(REPO / "configs/modern_mini.json")
 RATIO_TARGETS = {128: 1.3, 2048: 2.0}
 LONGEST, MEMORY_TARGET = 8192, 4.0
 TOKENS_PER_UPDATE, UPDATES, MASKED_SHARE = 4096, 5, 0.15
-_ENVIRONMENT = _TUNED_ALLOCATOR | {"CUDA_VISIBLE_DEVICES": "", "TF_ENABLE_ONEDNN_OPTS": "0"}
+_ENVIRONMENT = TUNED_ALLOCATOR | {"CUDA_VISIBLE_DEVICES": "", "TF_ENABLE_ONEDNN_OPTS": "0"}
 
 
 def write_texts(path: Path, length: int, fill: str) -> int:

@@ -18,7 +18,7 @@ from bert_recipe.data.tfrecord import parse_example
 from bert_recipe.model.config import BertConfig
 
 _SEED = 12345
-_TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
+TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
 _STAND_INS = {
     "train_128": RecordSettings(),
     "short_512": RecordSettings(max_seq_length=512, max_predictions_per_seq=80, short_seq_prob=0.35),
@@ -104,7 +104,7 @@ class Workload:
             "cuda" if self.on_gpu else "cpu",
         ]
         return time_updates(
-            command, "update done", self.batch_size, None if mode == "stock" else _TUNED_ALLOCATOR
+            command, "update done", self.batch_size, None if mode == "stock" else TUNED_ALLOCATOR
         )
 
     def _common_flags(self, name: str) -> list[str]:

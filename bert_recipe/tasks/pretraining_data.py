@@ -72,9 +72,10 @@ class PretrainingData:
                 self.train = self._mixture(sources.stores)
             self.held_out = [self._held_out(name, one) for name, one in held_out.items()]
             self.run_files = dict(self.tokenizer.files) if self.tokenizer else {}
-            for described in (*self._manifests[:1], *sources.stores)[:1]:
+            folders = [one.folder for one in self._manifests] or [one.folder for one in sources.stores]
+            if folders:
                 self.run_files["data_manifest.json"] = files.read_text(
-                    os.path.join(described.folder, MANIFEST_NAME)
+                    os.path.join(folders[0], MANIFEST_NAME)
                 )
 
     def _index(self, sources: Sequence[str]) -> RecordSet:
