@@ -35,8 +35,8 @@ PUBLIC = {
     "bert_recipe.model.heads": "BertForPretraining LinearHead MaskedLanguageHead",
     "bert_recipe.model.layers": "ModelOptions",
     "bert_recipe.model.weights": "load_weights",
-    "bert_recipe.optim": "AdamWeightDecayOptimizer DynamicLossScale LAMBOptimizer Rule Schedule "
-    "StepResult TrainOp UpdateResult create_optimizer",
+    "bert_recipe.optim": "AdamWeightDecayOptimizer DynamicLossScale LAMBOptimizer MuonOptimizer "
+    "Rule Schedule StepResult TrainOp UpdateResult create_optimizer",
 }
 
 

@@ -44,6 +44,10 @@ class World:
     def maximum(self, tensor: Tensor, name: str) -> Tensor:
         return self._allreduce(tensor, "Max", name)
 
+    def concatenate(self, tensor: Tensor, name: str) -> Tensor:
+        """The ranks' tensors joined along the first axis, on their device."""
+        return self.hvd.allgather(tensor, name=name, ignore_name_scope=True) if self.size > 1 else tensor
+
     def broadcast(self, tensor: Tensor) -> Tensor:
         """Rank 0's value. For eager code."""
         return self.hvd.broadcast(tensor, root_rank=0) if self.size > 1 else tensor

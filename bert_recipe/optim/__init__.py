@@ -1,8 +1,9 @@
-"""LAMB and Adam with gradient accumulation, loss scaling and Horovod."""
+"""LAMB, Adam and Muon with gradient accumulation, loss scaling and Horovod."""
 
 from bert_recipe.optim.adam import AdamWeightDecayOptimizer, LAMBOptimizer
 from bert_recipe.optim.create import create_optimizer
 from bert_recipe.optim.loss_scale import DynamicLossScale
+from bert_recipe.optim.muon import MuonOptimizer
 from bert_recipe.optim.rule import Rule
 from bert_recipe.optim.schedule import Schedule
 from bert_recipe.optim.train_op import StepResult, TrainOp, UpdateResult
@@ -11,6 +12,7 @@ __all__ = [
     "AdamWeightDecayOptimizer",
     "DynamicLossScale",
     "LAMBOptimizer",
+    "MuonOptimizer",
     "Rule",
     "Schedule",
     "StepResult",

@@ -11,9 +11,17 @@ from bert_recipe.optim.rule import Rule, Scalars, Slots, name_matcher
 
 
 class AdamWeightDecayOptimizer(Rule):
-    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019)."""
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
+
+    `update_clipping` makes it StableAdamW (Wortsman et al., 2023), which lowers a tensor's rate while its
+    gradients are larger than its second moment expects.
+    """
 
     SLOTS = {"m": "adam_m", "v": "adam_v"}  # noqa: RUF012
+
+    def __init__(self, *arguments: Any, update_clipping: bool | None = None, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.update_clipping = bool(update_clipping)
 
     def step(
         self, gradient: tf.Tensor, slots: Slots, weight: tf.Tensor, scalars: Scalars
@@ -24,6 +32,9 @@ class AdamWeightDecayOptimizer(Rule):
         if slots.decays:
             direction += self.weight_decay_rate * weight
         rate = scalars.rate * self._trust_ratio(weight, direction) if slots.adapts else scalars.rate
+        if self.update_clipping:
+            expected = tf.maximum(v * scalars.v_correction, self.epsilon**2)
+            rate /= tf.maximum(tf.sqrt(tf.reduce_mean(tf.square(gradient) / expected)), 1)
         return rate * direction, {"m": m, "v": v}
 
     def _trust_ratio(self, weight: tf.Tensor, direction: tf.Tensor) -> tf.Tensor | float:

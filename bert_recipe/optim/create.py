@@ -12,11 +12,12 @@ from bert_recipe.distributed.world import World
 from bert_recipe.errors import UserError
 from bert_recipe.optim.adam import AdamWeightDecayOptimizer, LAMBOptimizer
 from bert_recipe.optim.loss_scale import DynamicLossScale
+from bert_recipe.optim.muon import MuonOptimizer
 from bert_recipe.optim.rule import LearningRate, Rule, as_tf_variable
 from bert_recipe.optim.train_op import TrainOp, UpdateOptions
 
 WIRE_DTYPES = ("float16", "float32", "float64")
-_RULES = {"lamb": LAMBOptimizer, "adam": AdamWeightDecayOptimizer}
+_RULES = {"muon": MuonOptimizer, "lamb": LAMBOptimizer, "adam": AdamWeightDecayOptimizer}
 
 
 def create_optimizer(
@@ -47,7 +48,7 @@ def create_optimizer(
     jit_compile: bool | None = None,
     **rule_options: Any,
 ) -> Any:
-    """Builds LAMB or Adam. `global_step` advances only when all ranks agree that the gradients are finite.
+    """Builds an optimizer. `global_step` advances only when all ranks agree that the gradients are finite.
 
     Args:
         loss: A callable that takes a micro-batch and returns its mean loss, or `(loss, extras)`.
@@ -59,12 +60,12 @@ def create_optimizer(
         manual_fp16: The model has float16 variables. They get float32 masters, and the loss is scaled.
         use_fp16: The model computes in float16 from float32 variables. The loss is scaled.
         num_accumulation_steps: Micro-batches per update on each rank.
-        optimizer_type: "adam", "lamb", or a subclass of `Rule`, as itself or as "module:Class".
+        optimizer_type: "adam", "lamb", "muon", or a subclass of `Rule`, as itself or as "module:Class".
         allreduce_post_accumulation: Sum over the ranks once per update, not after each micro-batch.
         init_loss_scale: Where the loss scale starts, in either fp16 mode.
         variables: The `tf.Variable`s or Keras variables to train. In a graph, all trainable ones by default.
         schedule: The rate as a function of the zero-based step, in place of the rule's warm-up and decay.
-        decay_power: The power of the rate's decay. By default 0.5 for LAMB and 1 for Adam.
+        decay_power: The power of the rate's decay. By default 0.5 for LAMB, and otherwise 1.
         clip_norm: The limit on the global gradient norm. None or 0 turns it off.
         clip_gradient: A limit on each element of the gradient, applied before `clip_norm`.
         rescale_grad: A factor on the gradient, applied before both limits.
@@ -136,7 +137,7 @@ def find_rule(optimizer_type: str | type[Rule]) -> type[Rule]:
         except (ImportError, AttributeError, ValueError) as error:
             raise UserError(f"Cannot import the optimizer_type {optimizer_type}: {error}.") from None
     if not (isinstance(rule, type) and issubclass(rule, Rule)):
-        raise UserError(f"optimizer_type must be a Rule, {' or '.join(_RULES)}, not {optimizer_type!r}.")
+        raise UserError(f"optimizer_type must be a Rule, muon, lamb or adam, not {optimizer_type!r}.")
     return rule
 
 

@@ -49,6 +49,7 @@ class Slots(NamedTuple):
     named: dict[str, tf.Variable]
     decays: bool
     adapts: bool
+    prepared: tf.Tensor | None = None  # What `Rule.prepare` gave, if the ranks have shared that work.
 
     def __getattr__(self, name: str) -> tf.Variable:
         if name not in self.named:
@@ -59,7 +60,7 @@ class Slots(NamedTuple):
 class Parameter(tf.Module):
     """`master` is what is updated: a float32 copy of a half-precision variable, else the variable itself."""
 
-    def __init__(self, variable: Any, slot_names: dict[str, str]) -> None:
+    def __init__(self, variable: Any, rule: "Rule") -> None:
         super().__init__()
         self.path: str = getattr(variable, "path", variable.name).removesuffix(":0")
         self.variable = self.master = as_tf_variable(variable)
@@ -67,7 +68,7 @@ class Parameter(tf.Module):
             self.master = zeros_like(self.variable, f"{self.path}/master")
             if tf.executing_eagerly():  # In a graph, the first update takes the variable's value.
                 self.master.assign(tf.cast(self.variable, tf.float32))
-        for name, stored_name in slot_names.items():
+        for name, stored_name in rule.slot_names(self.path, self.variable.shape).items():
             setattr(self, name, zeros_like(self.variable, f"{self.path}/{stored_name}"))
 
 
@@ -114,6 +115,18 @@ class Rule(tf.Module):
         """What to subtract from `weight`, and the slots' new values. It assigns nothing."""
         raise NotImplementedError
 
+    def slot_names(self, name: str, shape: tf.TensorShape) -> dict[str, str]:
+        """For a rule whose weights do not all have the same slots."""
+        return self.SLOTS
+
+    def preparation_cost(self, slots: Slots) -> float:
+        """Above 0 for a weight whose `prepare` is costly enough that the ranks should deal it out."""
+        return 0
+
+    def prepare(self, gradient: tf.Tensor, slots: Slots) -> tf.Tensor:
+        """A part of `step`, in the weight's shape, that one rank can do for all. It assigns nothing."""
+        raise NotImplementedError
+
     @classmethod
     def default_schedule(cls, peak: float, steps: int, warmup: int, power: float | None) -> Schedule:
         return Schedule(
@@ -146,13 +159,15 @@ class Rule(tf.Module):
         for variable in variables:
             if id(as_tf_variable(variable)) not in known:
                 with tf.init_scope():
-                    self.parameters.append(Parameter(variable, self.SLOTS))
+                    self.parameters.append(Parameter(variable, self))
                 known[id(as_tf_variable(variable))] = self.parameters[-1]
         return [known[id(as_tf_variable(variable))] for variable in variables]
 
     def slots(self, parameter: Parameter) -> Slots:
         half = None if parameter.master is parameter.variable else parameter.variable
-        named = {name: getattr(parameter, name) for name in self.SLOTS}
+        named = {
+            name: getattr(parameter, name) for name in self.slot_names(parameter.path, parameter.master.shape)
+        }
         return Slots(parameter.master, half, named, self.decays(parameter.path), self.adapts(parameter.path))
 
     def update(

@@ -75,7 +75,13 @@ class TrainOp(tf.Module):
         self.reduces_each_micro_batch = self._replicas > 1 and not options.allreduce_post_accumulation
         compile_loss, compile_update = options.jit_compile is True, options.jit_compile is not False
         parameters = optimizer.track(variables)
-        self._passes = FusedPasses(optimizer, options.clip_gradient, options.aggregate_num, compile_update)
+        self._passes = FusedPasses(
+            optimizer,
+            options.clip_gradient,
+            options.aggregate_num,
+            compile_update,
+            world if options.replicated else World(),
+        )
         self._window = Window(parameters, self._passes)
         is_scaled = loss_scale.multiplier > 1
         self._sum = GradientSum(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from bert_recipe.distributed.world import World
 from bert_recipe.optim.rule import Parameter, Rule, Scalars, Slots, zeros_like
 
 Gradients = Sequence[tf.Tensor]
@@ -17,10 +18,22 @@ class _Programs(NamedTuple):
     norm: Callable[..., tf.Tensor]
     update: Callable[..., None]
     zero: Callable[..., None]
+    prepare: Callable[..., tf.Tensor]
 
 
 def times(gradients: Gradients, factor: tf.Tensor) -> Gradients:
     return [gradient * tf.cast(factor, gradient.dtype) for gradient in gradients]
+
+
+def deal_out(costs: Sequence[float], ranks: int) -> list[list[int]]:
+    """Each rank's items. The costliest comes first, and each goes to the rank that has least so far."""
+    hands: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [0.0] * ranks
+    for index in sorted((index for index, cost in enumerate(costs) if cost), key=lambda index: -costs[index]):
+        rank = loads.index(min(loads))
+        hands[rank].append(index)
+        loads[rank] += costs[index]
+    return hands
 
 
 class FusedPasses:
@@ -32,14 +45,17 @@ class FusedPasses:
         clip_gradient: float | None,
         group_size: int | None,
         jit_compile: bool,
+        replicas: World,
     ) -> None:
+        self._replicas = replicas
         self._optimizer = optimizer
         self._clip_gradient = clip_gradient
-        bodies = self._sum_squares, self._apply, _zero
+        bodies = self._sum_squares, self._apply, _zero, self._prepare
         compiled = _Programs(*(tf.function(body, jit_compile=True, autograph=False) for body in bodies))
         # Inlined, a function would be optimised again for each tensor.
         uninlined = tf.function(autograph=False, experimental_attributes={"_noinline": True})
         plain = _Programs(*map(uninlined, bodies))
+        self._prepare_one = (compiled if jit_compile else plain).prepare
 
         sizes = [parameter.master.shape.num_elements() for parameter in optimizer.parameters]
         step = group_size or len(sizes)
@@ -60,6 +76,8 @@ class FusedPasses:
         present: tf.Tensor,
     ) -> None:
         slots = [self._optimizer.slots(parameter) for parameter in self._optimizer.parameters]
+        if self._replicas.size > 1:
+            slots = self._with_shared_work(slots, gradients, unscaling, clipping)
         flags = tf.unstack(present)
         for group, run in self._groups:
             run.update(slots[group], gradients[group], flags[group], unscaling, clipping, scalars)
@@ -67,6 +85,31 @@ class FusedPasses:
     def zero(self, variables: Sequence[tf.Variable]) -> None:
         for group, run in self._groups:
             run.zero(variables[group])
+
+    def _with_shared_work(
+        self, slots: Sequence[Slots], gradients: Gradients, unscaling: tf.Tensor, clipping: tf.Tensor
+    ) -> list[Slots]:
+        """Each rank prepares some of the weights, and all gather the results."""
+        world, slots = self._replicas, list(slots)
+        hands = deal_out([self._optimizer.preparation_cost(one) for one in slots], world.size)
+        if dealt := [index for hand in hands for index in hand]:
+            dtype = slots[dealt[0]].master.dtype
+            mine = (self._prepare_one(slots[i], gradients[i], unscaling, clipping) for i in hands[world.rank])
+            flat = tf.concat(
+                [tf.zeros(0, dtype), *(tf.cast(tf.reshape(one, [-1]), dtype) for one in mine)], 0
+            )
+            pieces = tf.split(
+                world.concatenate(flat, "prepared"), [gradients[i].shape.num_elements() for i in dealt]
+            )
+            for index, piece in zip(dealt, pieces, strict=True):
+                prepared = tf.cast(tf.reshape(piece, gradients[index].shape), gradients[index].dtype)
+                slots[index] = slots[index]._replace(prepared=prepared)
+        return slots
+
+    def _prepare(
+        self, slots: Slots, gradient: tf.Tensor, unscaling: tf.Tensor, clipping: tf.Tensor
+    ) -> tf.Tensor:
+        return self._optimizer.prepare(times(self._unscale([gradient], unscaling), clipping)[0], slots)
 
     def _unscale(self, gradients: Gradients, unscaling: tf.Tensor) -> Gradients:
         gradients = times(gradients, unscaling)

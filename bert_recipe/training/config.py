@@ -21,8 +21,8 @@ def _scale(value: str | float) -> float:
 
 
 def _rule_name(name: str) -> str:
-    if ":" not in name and name.lower() not in ("lamb", "adam"):
-        raise ValueError("the choices are lamb, adam, or MODULE:CLASS for a rule of your own")
+    if ":" not in name and name.lower() not in ("lamb", "adam", "muon"):
+        raise ValueError("the choices are lamb, adam, muon, or MODULE:CLASS for a rule of your own")
     return name if ":" in name else name.lower()
 
 
@@ -81,7 +81,7 @@ class OptimizerSettings(Settings):
     """
 
     optimizer_type: str = _deciding(
-        "The update rule: lamb, adam, or MODULE:CLASS for one of your own.", "lamb", parse=_rule_name
+        "The update rule: lamb, adam, muon, or MODULE:CLASS for one of your own.", "lamb", parse=_rule_name
     )
     beta_1: float = _deciding("Decay of the first moment.", 0.9)
     beta_2: float = _deciding("Decay of the second moment.", 0.999)
@@ -91,18 +91,25 @@ class OptimizerSettings(Settings):
         "Patterns of names without decay. Default: the model's biases and norms.", None
     )
     exclude_from_layer_adaptation: tuple[str, ...] | None = _deciding(
-        "Patterns of names without LAMB's trust ratio. MLPerf uses LayerNorm,bias.", None
+        "Patterns of names that get plain Adam. Default: none under LAMB, where MLPerf uses LayerNorm,bias; "
+        "the embeddings and the heads' outputs under Muon.",
+        None,
     )
     bias_correction: bool | None = _deciding(
-        "Correct the moments' bias. Default: on for LAMB, off for Adam.", None
+        "Correct the moments' bias. Default: off for Adam, else on.", None
     )
     lower_bound: float | None = _deciding("The least weight norm in LAMB's trust ratio.", None, minimum=0)
     upper_bound: float | None = _deciding("The greatest weight norm in LAMB's trust ratio.", None, minimum=0)
+    update_clipping: bool | None = _deciding("Clip each tensor's Adam update, as StableAdamW does.", None)
+    muon_momentum: float | None = _deciding("Decay of Muon's momentum. Default: 0.95.", None)
+    muon_rate_factor: float | None = _deciding(
+        "The rate of Muon's matrices over the others'. Default: 1.", None
+    )
     clip_norm: float = _deciding("The limit on the global gradient norm. 0 turns it off.", 1.0, minimum=0)
     clip_gradient: float | None = _deciding("A limit on each element of the gradient.", None, minimum=0)
     rescale_grad: float = _deciding("A factor on the gradient, before any clipping.", 1.0)
     decay_power: float | None = _deciding(
-        "The power of the rate's decay. Default: 0.5 for LAMB, 1 for Adam.", None, minimum=0
+        "The power of the rate's decay. Default: 0.5 for LAMB, else 1.", None, minimum=0
     )
     aggregate_num: int | None = setting(
         "The most tensors in one fused update. Default: all on a GPU, 1 on a CPU.", default=None, minimum=1

@@ -287,7 +287,9 @@ def _costs(train_op: TrainOp, plan: Plan, parameters: int) -> dict[str, str]:
 
     held = [(p.variable.shape.num_elements(), p.variable.dtype.size) for p in train_op.parameters]
     masters = sum(count for count, width in held if width < 4)
-    state = 4 * ((len(train_op.optimizer.SLOTS) + 1) * parameters + masters)  # The one is the window's sums.
+    slots = (slot for p in train_op.parameters for slot in train_op.optimizer.slots(p).named.values())
+    sums = parameters  # The window keeps one for each.
+    state = 4 * (sum(slot.shape.num_elements() for slot in slots) + sums + masters)
     # In a ring allreduce, each rank sends every value twice, less its own part.
     sent = 2 * (plan.ranks - 1) / plan.ranks * parameters * train_op.wire_dtype.size
     sent *= plan.accumulation if train_op.reduces_each_micro_batch else 1

@@ -67,7 +67,9 @@ class State:
         if train_op:
             for parameter in train_op.parameters:
                 self.weights[parameter.path] = parameter.master
-                for slot, name in train_op.optimizer.SLOTS.items():
+                for slot, name in train_op.optimizer.slot_names(
+                    parameter.path, parameter.master.shape
+                ).items():
                     self._required[f"{parameter.path}/{name}"] = getattr(parameter, slot)
             self._required[_STEP_KEY] = train_op.global_step
             self._optional["skipped_updates"] = train_op.skipped_updates

@@ -3,13 +3,16 @@
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import horovod.tensorflow as hvd
 import numpy as np
 import tensorflow as tf
 
+from bert_recipe.optim import MuonOptimizer
 from bert_recipe.optim.reduction import BUCKET_VALUES, plan_buckets
 from optimization import create_optimizer
+from tests.optim import muon
 from tests.optim.linear import linear_loss, one_tensor, received
 
 
@@ -54,6 +57,20 @@ def several_buckets():
     return {"buckets": len(plan_buckets(sizes)), "errors": errors}
 
 
+def muon_on_ranks():
+    """In fp16, with a skip. It notes which matrices this rank orthogonalises."""
+    prepared, prepare = [], MuonOptimizer.prepare
+
+    def noting(rule, gradient, slots):
+        prepared.append(gradient.shape.as_list())
+        return prepare(rule, gradient, slots)
+
+    with mock.patch.object(MuonOptimizer, "prepare", noting):
+        weights = muon.train(hvd, use_fp16=True, init_loss_scale=8, allreduce_dtype="float32", overflow_at=1)
+    everyones = hvd.allgather_object(prepared)
+    return {"weights": [weight.tolist() for weight in weights], "prepared": everyones}
+
+
 if __name__ == "__main__":
     hvd.init()
     uneven = 1 + 2**-15 * hvd.rank()
@@ -61,6 +78,7 @@ if __name__ == "__main__":
         "overflow, reduced each time": overflow_on_one_rank(post=False),
         "overflow, reduced once": overflow_on_one_rank(post=True),
         "several buckets": several_buckets(),
+        "muon": muon_on_ranks(),
         "large": mean_of(40000.0, use_fp16=True, init_loss_scale=1),
         "small": mean_of(1e-8, use_fp16=True, init_loss_scale=2**16),
         "small, long window": mean_of(1e-8, steps=128, use_fp16=True, init_loss_scale=2**16),

@@ -2,9 +2,11 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from tests import processes
+from tests.optim import muon
 
 
 @pytest.fixture(scope="module")
@@ -44,3 +46,9 @@ def test_the_wire_type_decides_the_rounding(seen):
 
 def test_gradients_that_take_several_buckets_come_back_to_their_own_tensors(seen):
     assert seen["several buckets"] == {"buckets": 3, "errors": [0, 0, 0]}
+
+
+def test_the_ranks_deal_out_muons_matrices_and_get_the_update_of_one(seen):
+    assert seen["muon"]["prepared"] == [[[24, 8]], [[8, 12], [6, 6]]]
+    for ours, alone in zip(seen["muon"]["weights"], muon.train(), strict=True):
+        np.testing.assert_allclose(ours, alone, atol=1e-5)

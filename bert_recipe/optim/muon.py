@@ -1,0 +1,81 @@
+"""Muon (Jordan et al., 2024): orthogonalised momentum for the hidden matrices, and Adam for the rest."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from bert_recipe.errors import UserError
+from bert_recipe.optim.adam import AdamWeightDecayOptimizer
+from bert_recipe.optim.rule import Scalars, Slots, name_matcher
+
+NOT_HIDDEN = ("embedding", "output_weights")  # Tables that are looked up, and heads.
+_NEWTON_SCHULZ_STEPS = 5
+_QUINTIC = 3.4445, -4.7750, 2.0315
+_ADAM_UPDATE_SIZE = 0.2  # The usual root mean square of Adam's direction (Liu et al., 2025).
+
+
+def orthogonalize(matrix: tf.Tensor) -> tf.Tensor:
+    """Brings every singular value close to 1, and keeps the singular vectors."""
+    is_tall = matrix.shape[0] > matrix.shape[1]
+    wide = tf.transpose(matrix) if is_tall else matrix  # So that the products below are the smaller ones.
+    wide /= tf.maximum(tf.norm(wide), 1e-20)
+    a, b, c = _QUINTIC
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = tf.matmul(wide, wide, transpose_b=True)
+        wide = a * wide + (b * gram + c * gram @ gram) @ wide
+    return tf.transpose(wide) if is_tall else wide
+
+
+class MuonOptimizer(AdamWeightDecayOptimizer):
+    """A hidden matrix's direction is scaled to the size of Adam's, so one rate and one decay serve both.
+
+    `exclude_from_layer_adaptation` names the matrices that Adam updates instead. `muon_rate_factor` gives
+    the others a rate of their own. A variable counts as one matrix, so keep queries, keys and values apart.
+    """
+
+    CORRECTS_BIAS = True
+
+    def __init__(
+        self,
+        *arguments: Any,
+        muon_momentum: float | None = None,
+        muon_rate_factor: float | None = None,
+        exclude_from_layer_adaptation: Iterable[str] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(*arguments, **options)
+        self.momentum = 0.95 if muon_momentum is None else muon_momentum
+        self.rate_factor = 1.0 if muon_rate_factor is None else muon_rate_factor
+        if not (0 <= self.momentum < 1 and self.rate_factor > 0):
+            raise UserError(
+                f"muon_momentum ({self.momentum:g}) must be from 0 to below 1, and muon_rate_factor "
+                f"({self.rate_factor:g}) above 0."
+            )
+        excluded = NOT_HIDDEN if exclude_from_layer_adaptation is None else exclude_from_layer_adaptation
+        self._is_excluded = name_matcher("exclude_from_layer_adaptation", excluded)
+
+    def slot_names(self, name: str, shape: tf.TensorShape) -> dict[str, str]:
+        is_hidden = shape.rank == 2 and not self._is_excluded(name)
+        return {"momentum": "muon_momentum"} if is_hidden else self.SLOTS
+
+    def preparation_cost(self, slots: Slots) -> float:
+        shape = slots.master.shape
+        return shape.num_elements() * min(shape) if "momentum" in slots.named else 0
+
+    def prepare(self, gradient: tf.Tensor, slots: Slots) -> tf.Tensor:
+        """Nesterov's form: the gradient, plus the momentum as it will be after one more decay."""
+        return orthogonalize(gradient + self.momentum * (self.momentum * slots.momentum + gradient))
+
+    def step(
+        self, gradient: tf.Tensor, slots: Slots, weight: tf.Tensor, scalars: Scalars
+    ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+        if "momentum" not in slots.named:
+            return super().step(gradient, slots, weight, scalars)
+        direction = self.prepare(gradient, slots) if slots.prepared is None else slots.prepared
+        direction *= _ADAM_UPDATE_SIZE * math.sqrt(max(weight.shape))
+        if slots.decays:
+            direction += self.weight_decay_rate * weight
+        momentum = self.momentum * slots.momentum + gradient
+        return self.rate_factor * scalars.rate * direction, {"momentum": momentum}
