@@ -68,7 +68,9 @@ def build_trainer(
     training = PretrainConfig.from_flags(
         [*flags, "--bert_config_file=base", f"--train_batch_size={len(examples)}"]
     )
-    task = Pretraining(mock.Mock(model=config, next_sentence=config.has_next_sentence))  # It opens no data.
+    task = Pretraining(
+        mock.Mock(model=config, next_sentence=config.has_next_sentence, frequencies=None)
+    )  # It opens no data.
     task.model = task.build_model(model_options(training))
     train_op = build_train_op(task, training, Plan.make(training, 1, len(examples)), World())
 

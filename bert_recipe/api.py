@@ -43,10 +43,15 @@ def pretrain(config: configs.PretrainConfig, callbacks: Iterable[Callbacks] = ()
             config = config.replace(output_dir=started.world.on_chief(demo.fresh_folder))
             started.watch_for_stop_file(config.folder)
         if config.is_demo:
-            sources = stack.enter_context(demo.records(config, started.world))
-        model, tokenizer = (demo.MODEL, None) if config.is_demo else origin.find_model(config, started.world)
+            sources = stack.enter_context(demo.data(config, started.world))
+            model, tokenizer = demo.model(config), None
+        else:
+            model, tokenizer = origin.find_model(config, started.world)
         data = pretraining_data.PretrainingData(model, tokenizer, sources, config, started.world)
-        return _run(pretraining.Pretraining(data), config, started, callbacks)
+        result = _run(pretraining.Pretraining(data), config, started, callbacks)
+        if config.is_demo and sources.stores and started.world.is_chief:
+            demo.show_what_it_learnt(result, sources.stores[0])
+        return result
 
 
 def fine_tune(config: configs.FineTuneConfig, callbacks: Iterable[Callbacks] = ()) -> Result:

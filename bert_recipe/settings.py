@@ -235,13 +235,13 @@ def paths(value: Any) -> tuple[str, ...]:
 
 
 def model_config(value: str | os.PathLike[str]) -> str:
-    return _or_packaged(path(value), "bert_{}.json", "{}.json")
+    return packaged(path(value), "bert_{}.json", "{}.json")
 
 
 PATH_PARSERS = (path, paths, model_config)
 
 
-def _or_packaged(name: str, *spellings: str) -> str:
+def packaged(name: str, *spellings: str) -> str:
     """`name` if there is such a file, or else the packaged config that it names, such as `base`."""
     if os.path.isfile(name):
         return name
@@ -277,9 +277,7 @@ def _expand_flagfiles(argv: Sequence[str], parents: tuple[str, ...] = ()) -> lis
         if not (name := path(name if equals else next(words, ""))):
             raise UserError("--flagfile needs a path.")
         beside = os.path.join(os.path.dirname(parents[-1]), name) if parents else name
-        name = next(
-            filter(os.path.isfile, (name, beside)), _or_packaged(name, "{}.flags", "presets/{}.flags")
-        )
+        name = next(filter(os.path.isfile, (name, beside)), packaged(name, "{}.flags", "presets/{}.flags"))
         if os.path.realpath(name) in parents:
             raise UserError(f"The flagfile {name} includes itself.")
         lines = [line.strip() for line in files.read_text(name).split("\n")]

@@ -35,8 +35,9 @@ PUBLIC = {
     "bert_recipe.model.heads": "BertForPretraining LinearHead MaskedLanguageHead",
     "bert_recipe.model.layers": "ModelOptions",
     "bert_recipe.model.weights": "load_weights",
-    "bert_recipe.optim": "AdamWeightDecayOptimizer DynamicLossScale LAMBOptimizer MuonOptimizer "
-    "Rule Schedule StepResult TrainOp UpdateResult create_optimizer",
+    "bert_recipe.optim": "AdamWeightDecayOptimizer CosineSchedule "
+    "DynamicLossScale LAMBOptimizer MuonOptimizer "
+    "Rule Schedule StepResult TrainOp UpdateResult WarmupStableDecay create_optimizer",
 }
 
 

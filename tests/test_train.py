@@ -10,7 +10,7 @@ import pytest
 from bert_recipe import UserError
 from bert_recipe.cli import train_defaults
 from bert_recipe.cli.main import run_command
-from tests import processes
+from tests import processes, synthetic
 
 
 def test_text_becomes_a_model_over_two_calls(tmp_path):
@@ -45,6 +45,21 @@ def test_text_becomes_a_model_over_two_calls(tmp_path):
             run_command("train", [*argv, change])
     with pytest.raises(UserError, match="Did you mean --seed"):
         run_command("train", [*argv, "--", "--sede=1"])
+
+
+def test_the_modern_recipe_takes_a_budget_and_a_vocabulary(tmp_path):
+    (tmp_path / "text.txt").write_text(" ".join(synthetic.VOCAB[5:] * 20))
+    (tmp_path / "vocab.txt").write_text("\n".join(synthetic.VOCAB))
+    argv = [f"--text={tmp_path / 'text.txt'}", f"--vocab_file={tmp_path / 'vocab.txt'}"]
+    argv += [f"--output_dir={tmp_path / 'out'}"]
+    budget = "--recipe=modern", "--num_train_tokens=7e3", "--", "--nouse_xla", "--max_batch_shapes=1"
+    printed = processes.run("-m", "bert_recipe", "train", *argv, *budget).stdout
+    assert re.findall(r"^\$ bert-recipe (\S+)", printed, re.M) == ["tokenize", "pretrain", "report", "export"]
+    assert "3 updates" in printed
+    config = json.loads((tmp_path / "out/model/config.json").read_text())
+    assert (config["model_type"], config["vocab_size"]) == ("modernbert", len(synthetic.VOCAB))
+    with pytest.raises(UserError, match="--recipe=modern, not classic"):
+        run_command("train", argv)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from bert_recipe import api, files
 from bert_recipe.cli import train_defaults
@@ -21,26 +21,31 @@ from bert_recipe.distributed import launcher
 from bert_recipe.errors import UserError
 from bert_recipe.model.config import BertConfig
 from bert_recipe.settings import Settings, path, setting, walk
-from bert_recipe.tasks.configs import PretrainConfig
+from bert_recipe.tasks.configs import ModelSize, PretrainConfig
+from bert_recipe.training.config import whole_number
 
 logger = logging.getLogger(__name__)
 
 _FORMAT_VERSION = 1
+_LENGTHS = {"num_train_steps", "num_train_tokens"}
+_USUAL_STEPS = 2500  # For how often to report, where the recipe decides the updates.
 # The steps before training are done once, so these flags cannot change afterwards.
 _FIXED_FLAGS = (
-    "init_checkpoint vocab_size max_seq_length model_size layout document_end text_key encoding language"
+    "init_checkpoint vocab_size max_seq_length model_size layout document_end text_key encoding language "
+    "recipe vocab_file"
 )
 
 
 class ChosenSettings(Settings):
     """Chosen to suit the text and the machine, unless given."""
 
-    model_size: Literal["tiny", "mini", "small", "medium", "base", "large"] | None = setting(
-        "For a fresh model.", default=None
-    )
+    model_size: ModelSize | None = setting("For a fresh model.", default=None)
     global_batch_size: int | None = setting("Examples per update.", default=None, minimum=1)
     num_train_steps: int | None = setting("Updates in all.", default=None, minimum=1)
     learning_rate: float | None = setting("The peak rate.", default=None, minimum=0)
+    num_train_tokens: int | None = setting(
+        "The run's length in tokens instead.", default=None, minimum=1, parse=whole_number
+    )
     use_fp16: bool | None = setting("Compute in float16. Default: on if there is a GPU.", default=None)
 
 
@@ -58,6 +63,12 @@ class FromTextConfig(Settings):
     init_checkpoint: str | None = setting(
         "A model to go on from, with its vocabulary.", default=None, parse=path
     )
+    recipe: Literal["classic", "modern"] = setting(
+        "classic trains a BERT. modern learns far more from each token.", default="classic"
+    )
+    vocab_file: str | None = setting(
+        "A fresh model's tokenizer. Default: one is built.", default=None, parse=path
+    )
     num_ranks: int = setting("Processes on this machine, one for each GPU.", default=1, minimum=1)
     vocab_size: int | None = setting("For a fresh model. Default: to suit the text.", default=None, minimum=1)
     do_lower_case: bool | None = setting("Lower the text. Default: as the model does, or on.", default=None)
@@ -71,9 +82,17 @@ def from_text(config: FromTextConfig) -> None:
         raise UserError(
             "bert-recipe train starts its own ranks. Run it without a launcher, with --num_ranks."
         )
-    for name in ("model_size", "vocab_size"):
+    for name in ("model_size", "vocab_size", "vocab_file"):
         if config.init_checkpoint and config.flat()[name]:
             raise UserError(f"--init_checkpoint brings its own model and vocabulary. Drop --{name}.")
+    if config.vocab_file and config.vocab_size:
+        raise UserError("--vocab_file brings its own size. Drop --vocab_size.")
+    if config.chosen.num_train_steps and config.chosen.num_train_tokens:
+        raise UserError("Give either --num_train_steps or --num_train_tokens.")
+    if config.recipe == "classic" and not config.init_checkpoint:
+        logger.info(
+            "This trains a classic BERT. From scratch, --recipe=modern learns far more from each token."
+        )
     # These mistakes should not wait for the records.
     if config.num_ranks > 1 and not importlib.util.find_spec("horovod"):
         raise UserError(f"--num_ranks={config.num_ranks} needs Horovod. Run: bert-recipe install-horovod")
@@ -89,11 +108,9 @@ def from_text(config: FromTextConfig) -> None:
         assert text
 
     run_folder = folder / "run"
-    steps = _pretrain(config, folder, text, choices)
-    if not (run_folder / f"model.ckpt-{steps}.index").exists():
-        logger.info(
-            "Step %d has not been reached, so nothing is exported. Rerun the same command to go on.", steps
-        )
+    _pretrain(config, folder, text, choices)
+    if not _is_complete(run_folder):
+        logger.info("The run is not complete, so nothing is exported. Rerun the same command to go on.")
         return
     _call("report", str(run_folder))
     _call("export", f"--checkpoint={run_folder}", "--format=huggingface", f"--output_dir={folder / 'model'}")
@@ -107,6 +124,7 @@ class _Choices:
         self._fixed = {name: config.flat()[name] for name in _FIXED_FLAGS.split()}
         self._fixed["do_lower_case"] = config.do_lower_case is not False
         self.training: train_defaults.Training | None = None
+        self.modern: dict[str, Any] = {}  # The flags chosen for the modern recipe.
         if not path.exists():
             return
         stored = files.read_json(path)
@@ -116,16 +134,22 @@ class _Choices:
                 "or choose another --output_dir."
             )
         for name, value in self._fixed.items():
-            if stored["flags"][name] != value:
+            if (before := ({"recipe": "classic"} | stored["flags"]).get(name)) != value:
                 raise UserError(
-                    f"{path.parent} was started with --{name}={stored['flags'][name]}, not {value}. "
+                    f"{path.parent} was started with --{name}={before}, not {value}. "
                     "Restore that, or choose another --output_dir."
                 )
+        self.modern = stored.get("modern", {})
         self.training = stored["training"] and train_defaults.Training(**stored["training"])
 
     def save(self) -> None:
         training = self.training and dataclasses.asdict(self.training)
-        content = {"format_version": _FORMAT_VERSION, "flags": self._fixed, "training": training}
+        content = {
+            "format_version": _FORMAT_VERSION,
+            "flags": self._fixed,
+            "training": training,
+            "modern": self.modern,
+        }
         files.write_atomically(self._path, json.dumps(content, indent=2) + "\n")
 
 
@@ -134,11 +158,13 @@ def _prepare_text(config: FromTextConfig, folder: Path) -> None:
     declared = zip(walk(config.corpus), config.corpus.to_flags(), strict=True)
     text = [flag for one, flag in declared if one.value != one.default]
     text += [] if config.do_lower_case is None else [f"--do_lower_case={config.do_lower_case}"]
-    wants_pairs = PretrainConfig.parse_flags(config.pretrain_flags).get("next_sentence", True)
+    wants_pairs = PretrainConfig.parse_flags(config.pretrain_flags).get(
+        "next_sentence", config.recipe == "classic"
+    )
     if config.init_checkpoint:
         vocab, has_head = _inspect_model(config.init_checkpoint)
         wants_pairs &= has_head
-    else:
+    elif not (vocab := config.vocab_file or ""):
         vocab = str(folder / "vocab.txt")
         size = config.vocab_size or train_defaults.vocab_size(config.corpus.input_file)
         _call("build-vocab", *text, f"--vocab_size={size}", f"--output_file={vocab}")
@@ -173,32 +199,48 @@ def _inspect_model(name: str) -> tuple[str, bool]:
     return place, f"{NEXT_SENTENCE}/output_weights" in source.tensors()
 
 
-def _pretrain(config: FromTextConfig, folder: Path, text: train_defaults.Text, choices: _Choices) -> int:
-    """Returns the step at which the run is complete."""
+def _pretrain(config: FromTextConfig, folder: Path, text: train_defaults.Text, choices: _Choices) -> None:
     given = {name: value for name, value in vars(config.chosen).items() if value is not None}
+    argv = [f"--init_checkpoint={config.init_checkpoint}"] if config.init_checkpoint else []
+    if config.recipe == "modern":
+        chosen = choices.modern or train_defaults.modern(text, bool(config.init_checkpoint))
+        if given.keys() & _LENGTHS:
+            chosen = {name: value for name, value in chosen.items() if name not in _LENGTHS}
+        choices.modern = chosen | given
+        argv += ["--recipe=modern", *(f"--{name}={value}" for name, value in choices.modern.items())]
+        argv += train_defaults.reporting_flags(_USUAL_STEPS, text)
+    else:
+        argv += _classic_flags(config, folder, text, choices, given)
+    choices.save()
+    argv += [f"--input_files_dir={text.folder}", f"--max_seq_length={text.max_length}"]
+    _call("pretrain", *argv, f"--output_dir={folder / 'run'}", *config.pretrain_flags, ranks=config.num_ranks)
+
+
+def _classic_flags(
+    config: FromTextConfig, folder: Path, text: train_defaults.Text, choices: _Choices, given: dict[str, Any]
+) -> list[str]:
+    budget = given.pop("num_train_tokens", None)
     chosen = choices.training or train_defaults.training(
         text, config.num_ranks, bool(config.init_checkpoint), **given
     )
-    choices.training = chosen = dataclasses.replace(chosen, **given)
-    choices.save()
+    chosen = dataclasses.replace(chosen, **given)
+    if budget:
+        steps = budget * text.examples / text.tokens / chosen.global_batch_size
+        chosen = dataclasses.replace(chosen, num_train_steps=max(1, int(steps)))
+    choices.training, argv = chosen, ["--dynamic_masking", *chosen.flags(config.num_ranks, text)]
     if config.init_checkpoint:
-        model = f"--init_checkpoint={config.init_checkpoint}"
-    else:
-        sizes = BertConfig.standard(chosen.model_size, text.vocab_size)
-        sizes = dataclasses.replace(sizes, max_position_embeddings=max(512, text.max_length))
-        files.write_atomically(folder / "bert_config.json", sizes.to_json_string())
-        model = f"--bert_config_file={folder / 'bert_config.json'}"
-    argv = [
-        model,
-        f"--input_files_dir={text.folder}",
-        f"--max_seq_length={text.max_length}",
-        "--dynamic_masking",
-        *chosen.flags(config.num_ranks, text),
-        f"--output_dir={folder / 'run'}",
-        *config.pretrain_flags,
-    ]
-    _call("pretrain", *argv, ranks=config.num_ranks)
-    return PretrainConfig.parse_flags(argv)["num_train_steps"]
+        return argv
+    sizes = BertConfig.standard(chosen.model_size, text.vocab_size)
+    sizes = dataclasses.replace(sizes, max_position_embeddings=max(512, text.max_length))
+    files.write_atomically(folder / "bert_config.json", sizes.to_json_string())
+    return [f"--bert_config_file={folder / 'bert_config.json'}", *argv]
+
+
+def _is_complete(run_folder: Path) -> bool:
+    if not (settings_file := run_folder / "settings.flags").exists():  # As after a dry run.
+        return False
+    steps = PretrainConfig.parse_flags([f"--flagfile={settings_file}"])["num_train_steps"]
+    return (run_folder / f"model.ckpt-{steps}.index").exists()
 
 
 def _show(words: Sequence[str], launch: Sequence[str] = ()) -> None:

@@ -12,10 +12,12 @@ from bert_recipe.data.store import find_store, read_store_manifest
 from bert_recipe.distributed.install.toolchain import has_gpu
 from bert_recipe.errors import UserError
 from bert_recipe.model.config import STANDARD_SIZES
+from bert_recipe.tasks.recipes import micro_batch_size
 
 # The largest model for which the text has about a token for each parameter.
 _SIZE_BY_TOKENS = ((110e6, "base"), (41e6, "medium"), (29e6, "small"), (11e6, "mini"), (0, "tiny"))
 _MOST_CPU_STEPS = 2000
+_FEWEST_TOKENS, _MOST_CPU_TOKENS = 400_000, 8_000_000
 
 
 RECORDS, STORE = "records", "tokens"
@@ -53,24 +55,43 @@ class Training:
     use_fp16: bool
 
     def flags(self, ranks: int, text: Text) -> list[str]:
-        share, remainder = divmod(self.global_batch_size, ranks)
-        if remainder:
+        if self.global_batch_size % ranks:
             raise UserError(
                 f"The global batch of {self.global_batch_size} does not divide among --num_ranks={ranks}."
             )
-        fits = max(1, 4096 // text.max_length)  # Tokens that BERT-base trains on in 16 GB.
         steps = self.num_train_steps
         return [
             f"--global_batch_size={self.global_batch_size}",
-            f"--train_batch_size={max(size for size in range(1, fits + 1) if share % size == 0)}",
+            f"--train_batch_size={micro_batch_size(self.global_batch_size, ranks, text.max_length)}",
             f"--learning_rate={self.learning_rate:g}",
             f"--num_train_steps={steps}",
             f"--num_warmup_steps={steps // 10}",
-            f"--display_loss_steps={max(1, min(100, steps // 50))}",
-            "--save_checkpoints_secs=600",
-            *([f"--eval_every_steps={max(1, steps // 5)}"] if text.has_held_out else []),
+            *reporting_flags(steps, text),
             *(["--use_fp16"] if self.use_fp16 else []),
         ]
+
+
+def reporting_flags(steps: int, text: Text) -> list[str]:
+    evaluation = [f"--eval_every_steps={max(1, steps // 5)}"] if text.has_held_out else []
+    return [
+        f"--display_loss_steps={max(1, min(100, steps // 50))}",
+        "--save_checkpoints_secs=600",
+        *evaluation,
+    ]
+
+
+def modern(text: Text, is_continued: bool) -> dict[str, Any]:
+    """The flags that the modern recipe cannot choose, because it knows neither the text nor the machine."""
+    tokens = max(_FEWEST_TOKENS, round((3 if is_continued else 40) * text.tokens))
+    budget = {
+        "num_train_tokens": tokens if has_gpu() else min(tokens, _MOST_CPU_TOKENS),
+        "use_fp16": has_gpu(),
+    }
+    return budget if is_continued else budget | {"model_size": _suited_size(text).replace("medium", "small")}
+
+
+def _suited_size(text: Text) -> str:
+    return next(size for least, size in _SIZE_BY_TOKENS if text.tokens >= least) if has_gpu() else "tiny"
 
 
 def vocab_size(text: Sequence[str]) -> int:
@@ -82,8 +103,7 @@ def vocab_size(text: Sequence[str]) -> int:
 def training(text: Text, ranks: int, is_continued: bool, **given: Any) -> Training:
     """Settings that go with those `given`."""
     gpu = has_gpu()
-    suited = next(size for least, size in _SIZE_BY_TOKENS if text.tokens >= least) if gpu else "tiny"
-    size = given.get("model_size", suited)
+    size = given.get("model_size", _suited_size(text))
     batch = given.get("global_batch_size") or ranks * math.ceil((256 if gpu else 32) / ranks)
     # BERT saw its text 40 times. A trained model needs far fewer passes to adapt to a new one.
     steps = max(100, round((3 if is_continued else 40) * text.examples / batch))

@@ -51,6 +51,8 @@ class Grid(NamedTuple):
     sources: Array  # [R, width] the entry in each slot
     slots: Array  # [entries] the slot of each entry, counted row by row
     sequence_ids: Array  # [R, width] the example in each slot
+    # Empty, or one number: how many columns each way attention sees, if that is narrowed.
+    window: tuple[Array, ...] = ()
 
 
 class Batch(NamedTuple):

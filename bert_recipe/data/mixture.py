@@ -17,7 +17,7 @@ from bert_recipe.data import order
 from bert_recipe.data.batch import Packer
 from bert_recipe.data.dataset import Example, ListDataset
 from bert_recipe.data.store import StoreSplit
-from bert_recipe.data.stream import Cursor, Stream
+from bert_recipe.data.stream import STEADY, Cursor, Stage, Stream
 from bert_recipe.data.stretches import Stretches, Text, TextMasker, most_targets
 from bert_recipe.data.tokenization import Tokenizer
 
@@ -64,6 +64,8 @@ class _Order:
 
 
 class Mixture(Stream):
+    can_ramp_masking = True
+
     def __init__(
         self,
         sources: Sequence[Source],
@@ -72,14 +74,20 @@ class Mixture(Stream):
         rate: float,
         whole_word: bool,
         seed: int,
+        first_rate: float | None = None,
     ) -> None:
+        """The masking rate is `first_rate` at the start of its ramp, and `rate` at the end."""
+        self._first_rate = rate if first_rate is None else first_rate
         self._sources, self._rate, self._seed = sources, rate, seed
         self._stretches = [Stretches(source.split, max_length) for source in sources]
         for source in sources:
             source.split.expect_scattered_reads()
         self._masker = TextMasker(tokenizer, whole_word)
         self._orders = functools.cache(self._make_orders)
-        self.max_length, self.max_positions = max_length, most_targets(max_length, rate)
+        self.max_length, self.max_positions = (
+            max_length,
+            most_targets(max_length, max(rate, self._first_rate)),
+        )
         self.epoch_size = sum(map(len, self._stretches))
 
         total = sum(source.weight for source in sources)
@@ -96,26 +104,31 @@ class Mixture(Stream):
             for source, share in zip(sources, self._token_shares, strict=True)
         )
 
-    def share(self, cursor: Cursor, batch_size: int, rank: int, ranks: int) -> list[Example]:
+    def share(
+        self, cursor: Cursor, batch_size: int, rank: int, ranks: int, stage: Stage = STEADY
+    ) -> list[Example]:
         places = cursor.examples + np.arange(batch_size * rank // ranks, batch_size * (rank + 1) // ranks)
-        (turns, lanes), texts = np.divmod(places, batch_size), []
-        for number, (part, shuffled) in enumerate(zip(self._parts, self._orders(batch_size), strict=True)):
+        width = stage.full_batch_size or batch_size  # A smaller batch takes the lanes a few at a time.
+        (turns, lanes), texts = np.divmod(places, width), []
+        for number, (part, shuffled) in enumerate(zip(self._parts, self._orders(width), strict=True)):
             # Bresenham's rule: a lane has had `taken` turns of this source, and has another when that grows.
             taken, remainder = np.divmod(
                 turns * part + (lanes * (2 * number + 1) * _GOLDEN_STEP) % _WHOLE, _WHOLE
             )
             is_due = remainder + part >= _WHOLE
             if is_due.any():
-                numbers, epochs = shuffled.at((taken * batch_size + lanes)[is_due])
+                numbers, epochs = shuffled.at((taken * width + lanes)[is_due])
                 texts.append(self._stretches[number].read(numbers, epochs, self._seed, number))
             lanes, turns = lanes[~is_due], (turns - taken)[~is_due]
-        return self._masker.examples(Text(*map(np.concatenate, zip(*texts, strict=True))), self._rate)
+        rate = float(np.interp(stage.masking_progress, [0, 1], [self._first_rate, self._rate]))
+        return self._masker.examples(Text(*map(np.concatenate, zip(*texts, strict=True))), rate)
 
     def packer(self, batch_size: int, ranks: int, micro_batch_size: int, max_shapes: int | None) -> Packer:
         padded = Packer.padded(self.max_length, self.max_positions, micro_batch_size)
+        most_masked = Stage(masking_progress=float(self._rate >= self._first_rate))
         micro_batches = math.ceil(batch_size / ranks / micro_batch_size)
         return (
-            padded.dealing(self.samples(batch_size, ranks), micro_batches, max_shapes)
+            padded.dealing(self.samples(batch_size, ranks, most_masked), micro_batches, max_shapes)
             if max_shapes
             else padded
         )

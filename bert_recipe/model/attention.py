@@ -45,6 +45,7 @@ class _HeadLayout:
         numbers, slots = tf.range(heads), tf.reshape(grid.slots, [-1, 1])
         self._sources = tf.reshape(tf.expand_dims(grid.sources, 1) * heads + numbers[:, None], [-1])
         self._slots = tf.reshape((slots // width * heads + numbers) * width + slots % width, [-1])
+        self.window = next(iter(grid.window), None)
         self.sequence_ids = tf.expand_dims(grid.sequence_ids, 1)
         self.columns = tf.expand_dims(tf.range(width)[None] if columns is None else columns, 1)
 
@@ -60,8 +61,7 @@ class _HeadLayout:
 class Attention(Layer):
     """Each token attends to those of its own example, or only to those within `reach` columns of it.
 
-    A call may narrow that further to a `window`. The window only hides scores, so it may be a tensor, and a
-    new value needs no new compilation.
+    The grid's `window` may narrow that further. It only hides scores, so a new value needs no compilation.
     """
 
     def __init__(
@@ -73,21 +73,19 @@ class Attention(Layer):
             Dense(self, role, size, size) for role in ("query", "key", "value")
         )
 
-    def __call__(self, tokens: tf.Tensor, grid: Grid, key: Key, window: Window = None) -> tf.Tensor:
+    def __call__(self, tokens: tf.Tensor, grid: Grid, key: Key) -> tf.Tensor:
         layout = _HeadLayout(grid, self.config)
-        return self._attend(tokens, layout, tokens, layout, key, window)  # [T, H]
+        return self._attend(tokens, layout, tokens, layout, key)  # [T, H]
 
-    def at_reads(
-        self, readers: tf.Tensor, tokens: tf.Tensor, batch: Batch, key: Key, window: Window = None
-    ) -> tf.Tensor:
+    def at_reads(self, readers: tf.Tensor, tokens: tf.Tensor, batch: Batch, key: Key) -> tf.Tensor:
         """The output for `readers`, which are the `tokens` at `batch.read_tokens`."""
         grid, by_token = batch.token_grid, _HeadLayout(batch.token_grid, self.config)
         if self._block_size(by_token):  # Scattered readers cannot share a block of neighbours.
-            return tf.gather(self(tokens, grid, key, window), batch.read_tokens)
+            return tf.gather(self(tokens, grid, key), batch.read_tokens)
         columns = tf.gather(grid.slots, batch.read_tokens) % tf.shape(grid.sources)[1]
         columns = tf.gather(columns, tf.maximum(batch.read_grid.sources, 0))  # [R, Q]
         by_reader = _HeadLayout(batch.read_grid, self.config, columns)
-        return self._attend(readers, by_reader, tokens, by_token, key, window)  # [P + E, H]
+        return self._attend(readers, by_reader, tokens, by_token, key)  # [P + E, H]
 
     def _attend(
         self,
@@ -96,8 +94,8 @@ class Attention(Layer):
         tokens: tf.Tensor,
         by_token: _HeadLayout,
         key: Key,
-        window: Window,
     ) -> tf.Tensor:
+        window = by_token.window
         queries = self._side(self.query(readers) * by_reader.head_size**-0.5, by_reader)
         keys, values = self._side(self.key(tokens), by_token), by_token.to_rows(self.value(tokens))
         if self._reach is not None:

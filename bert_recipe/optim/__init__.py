@@ -5,11 +5,12 @@ from bert_recipe.optim.create import create_optimizer
 from bert_recipe.optim.loss_scale import DynamicLossScale
 from bert_recipe.optim.muon import MuonOptimizer
 from bert_recipe.optim.rule import Rule
-from bert_recipe.optim.schedule import Schedule
+from bert_recipe.optim.schedule import CosineSchedule, Schedule, WarmupStableDecay
 from bert_recipe.optim.train_op import StepResult, TrainOp, UpdateResult
 
 __all__ = [
     "AdamWeightDecayOptimizer",
+    "CosineSchedule",
     "DynamicLossScale",
     "LAMBOptimizer",
     "MuonOptimizer",
@@ -18,5 +19,6 @@ __all__ = [
     "StepResult",
     "TrainOp",
     "UpdateResult",
+    "WarmupStableDecay",
     "create_optimizer",
 ]

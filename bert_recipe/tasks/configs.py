@@ -1,5 +1,6 @@
 """The settings of pre-training, of the fine-tuning tasks, and of the tools that use a trained model."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -7,6 +8,7 @@ from bert_recipe import files
 from bert_recipe.data.labelled.texts import TASK_NAMES
 from bert_recipe.errors import UserError
 from bert_recipe.settings import Settings, encoding_setting, model_config, path, paths, setting
+from bert_recipe.tasks import recipes
 from bert_recipe.training.config import (
     BatchSettings,
     EncoderTrainConfig,
@@ -14,7 +16,16 @@ from bert_recipe.training.config import (
     ScheduleSettings,
 )
 
-_SOURCES = {"bert_config_file", "init_checkpoint", "input_files_dir", "input_file", "eval_files_dir"}
+ModelSize = Literal["tiny", "mini", "small", "medium", "base", "large"]
+
+_SOURCES = {
+    "model_size",
+    "bert_config_file",
+    "init_checkpoint",
+    "input_files_dir",
+    "input_file",
+    "eval_files_dir",
+}
 
 
 class DataSettings(Settings):
@@ -64,7 +75,19 @@ class PretrainConfig(EncoderTrainConfig):
     Rerun the same command to resume. With no model and no data given, it runs a small demo.
     """
 
+    recipe: Literal["classic", "modern"] = setting(
+        "modern chooses each setting that no flag gives. classic has the defaults of NVIDIA's recipe.",
+        default="classic",
+    )
+    model_size: ModelSize | None = setting(
+        "The recipe's packaged config of this size, for a fresh model.", default=None
+    )
+    frequency_bias: bool = setting(
+        "Start a fresh model's output bias at a store's log frequencies.", default=False
+    )
     data: DataSettings = DataSettings()
+    # What the recipe chose, for the plan to show.
+    recipe_flags: tuple[str, ...] | None = dataclasses.field(default=None, compare=False)
 
     @property
     def is_demo(self) -> bool:
@@ -72,8 +95,16 @@ class PretrainConfig(EncoderTrainConfig):
 
     @classmethod
     def implied_by(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        if any(map(given.get, _SOURCES)):
-            return {}
+        if given.get("model_size") and given.get("init_checkpoint"):
+            raise UserError("--init_checkpoint brings its own model. Drop --model_size.")
+        is_demo = not any(map(given.get, _SOURCES))
+        if given.get("recipe") == "modern":
+            chosen = recipes.modern(given, is_demo)
+            return chosen | {"recipe_flags": tuple(f"--{name}={value}" for name, value in chosen.items())}
+        if given.get("model_size") and given.get("bert_config_file"):
+            raise UserError("--bert_config_file gives the model's size. Drop --model_size.")
+        if not is_demo:
+            return {"bert_config_file": given["model_size"]} if given.get("model_size") else {}
         return {
             "train_batch_size": 16,
             "learning_rate": 1e-2,
@@ -82,6 +113,9 @@ class PretrainConfig(EncoderTrainConfig):
             "max_batch_shapes": 1,
             "max_eval_steps": 32,
         }
+
+    def spelt_out(self) -> "PretrainConfig":
+        return self if self.is_demo else self.replace(recipe="classic", model_size=None)
 
     def default_length(self) -> dict[str, float]:
         return {"num_train_steps": 300 if self.is_demo else 100_000}

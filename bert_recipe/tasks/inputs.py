@@ -58,7 +58,15 @@ def find_pretraining_data(config: PretrainConfig) -> tuple[PretrainConfig, Sourc
     config = config.with_work_settled(can_evaluate=config.is_demo or bool(held_out))
     if config.do_train and not (records or stores or config.is_demo):
         raise UserError("Training needs a token store or records. Pass --input_files_dir.")
+    if config.recipe == "modern" and config.recipe_flags is None:
+        raise UserError("A recipe fills in the flags that are not given. Build its config with from_flags.")
+    if records and (config.recipe == "modern" or config.frequency_bias):
+        flag = "--recipe=modern" if config.recipe == "modern" else "--frequency_bias"
+        raise UserError(f"{flag} needs a token store, which bert-recipe tokenize makes.")
+    if config.frequency_bias and config.is_demo and config.recipe == "classic":
+        raise UserError("--frequency_bias needs a token store, which the demo has only with --recipe=modern.")
     _check_data_settings(data, records, stores)
+    _check_masking(data, bool(stores) or config.recipe == "modern")  # Its demo makes a store.
     for store in stores if config.evaluates and not data.eval_files_dir else ():
         if store.folder not in own_held_out:
             logger.warning("%s has no held-out text, so it gets no held-out loss.", store.folder)
@@ -76,12 +84,13 @@ def _check_data_settings(data: DataSettings, records: Sequence[str], stores: Seq
         raise UserError(
             f"--input_weights must have a number above 0 for each of the {counted(len(stores), 'store')}."
         )
-    if stores and data.dynamic_masking is False:
+
+
+def _check_masking(data: DataSettings, has_stores: bool) -> None:
+    if has_stores and data.dynamic_masking is False:
         raise UserError("A token store is always masked afresh. Drop --nodynamic_masking.")
-    if not (stores or data.dynamic_masking) and (data.masked_lm_prob, data.do_whole_word_mask) != (
-        None,
-        None,
-    ):
+    asks_for_masking = (data.masked_lm_prob, data.do_whole_word_mask) != (None, None)
+    if asks_for_masking and not (has_stores or data.dynamic_masking):
         raise UserError(
             "--masked_lm_prob and --do_whole_word_mask need --dynamic_masking; records are masked already."
         )

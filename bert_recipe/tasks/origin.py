@@ -35,7 +35,9 @@ class Start(NamedTuple):
 
 def _find_source(config: EncoderTrainConfig) -> str | None:
     """Where the weights come from. A checkpoint in the output folder takes precedence."""
-    return config.folder if bundle.saved_steps(config.folder) else config.init_checkpoint
+    return (
+        config.folder if bundle.saved_steps(config.folder) else config.resume_from or config.init_checkpoint
+    )
 
 
 def find_model(

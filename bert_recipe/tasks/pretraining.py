@@ -1,5 +1,6 @@
 """Pre-training: predict the masked tokens and, for pairs, whether the second segment follows the first."""
 
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,7 +26,12 @@ class Pretraining(Task):
         self.new_pieces = data.new_pieces
 
     def build_model(self, options: ModelOptions) -> PretrainingModel:
-        return PretrainingModel(self.config, options, self._data.next_sentence)
+        model = PretrainingModel(self.config, options, self._data.next_sentence)
+        if (frequencies := self._data.frequencies) is not None:  # Loaded weights replace this too.
+            bias = model.masked_language.bias
+            logits = np.log(np.pad(frequencies, (0, bias.shape[0] - len(frequencies)), "minimum"))
+            bias.assign(tf.cast(logits - logits.mean(), bias.dtype))
+        return model
 
     def losses(self, batch: Batch, dropout_key: tf.Tensor | None) -> dict[str, tf.Tensor]:
         token_losses, pair_losses = self.model.losses(batch, dropout_key)
@@ -62,6 +68,14 @@ class Pretraining(Task):
 
     def run_files(self) -> Mapping[str, str]:
         return self._data.run_files
+
+    def describe(self) -> Mapping[str, str]:
+        flags = " ".join(self._data.recipe_flags or ())
+        return (
+            {"Recipe chose": textwrap.fill(flags, 96, break_on_hyphens=False, break_long_words=False)}
+            if flags
+            else {}
+        )
 
     def identity(self) -> Mapping[str, Any]:
         return self._data.identity

@@ -6,6 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from bert_recipe import files
 from bert_recipe.data import mixture, stretches
 from bert_recipe.data.dataset import Dataset
@@ -49,6 +51,8 @@ class PretrainingData:
         self._manifests: list[Manifest] = []
         self.train: Dataset | Stream | None = None
         self.new_pieces: dict[int, list[int]] = {}  # The old ids of each piece that the weights lack.
+        self.frequencies: np.ndarray | None = None  # Of each piece, if the output bias starts from them.
+        self.recipe_flags = config.recipe_flags
         self.identity: dict[str, Any] = {}
         self.unmaskable_per_example = 0  # The rate of records is a share of all their tokens.
         stores = [*sources.stores, *(one for one in sources.held_out.values() if isinstance(one, TokenStore))]
@@ -186,7 +190,11 @@ class PretrainingData:
     def _mixture(self, stores: Sequence[TokenStore]) -> mixture.Mixture:
         data, length = self._config.data, self._length()
         rate = _DEFAULT_MASKED_LM_PROB if data.masked_lm_prob is None else data.masked_lm_prob
-        if (cap := data.max_predictions_per_seq) and cap < (needed := stretches.most_targets(length, rate)):
+        first_rate = ramp.start if (ramp := self._config.schedule.masking_ramp) else rate
+        if first_rate > 1:
+            raise UserError(f"--masking_ramp={ramp} must start at a rate of at most 1.")
+        needed = stretches.most_targets(length, max(rate, first_rate))
+        if (cap := data.max_predictions_per_seq) and cap < needed:
             raise UserError(
                 f"--max_predictions_per_seq={cap} would cut the masking rate of {rate:g}, which needs "
                 f"{needed} at length {length}. Drop the flag."
@@ -203,7 +211,12 @@ class PretrainingData:
             mixture.Source(s.folder, s.splits["train"], weight)
             for s, weight in zip(stores, weights, strict=True)
         ]
-        return mixture.Mixture(sources, stores[0].tokenizer, length, rate, whole_word, self._config.seed)
+        if self._config.frequency_bias:
+            shares = [(store.token_counts + 1) / (store.token_counts + 1).sum() for store in stores]
+            self.frequencies = np.average(shares, 0, weights)
+        return mixture.Mixture(
+            sources, stores[0].tokenizer, length, rate, whole_word, self._config.seed, first_rate
+        )
 
     def _held_out(self, name: str, source: TokenStore | RecordSet) -> HeldOut:
         limit = self._config.data.max_eval_steps * self._config.batch.eval_batch_size or None

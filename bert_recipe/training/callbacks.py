@@ -15,6 +15,7 @@ class Update:
     applied: bool  # False if the batch was skipped, because its gradients were not finite.
     # The task's losses, then total_loss, learning_rate, grad_norm, loss_scale, skipped_updates, tokens.
     metrics: Mapping[str, float]
+    batch_size: int
     tokens: int  # In the global batch, without padding.
     seconds: float
     seconds_waited: float  # For input.

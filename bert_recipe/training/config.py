@@ -7,6 +7,7 @@ from bert_recipe import files
 from bert_recipe.data.batch import MAX_SHAPES
 from bert_recipe.errors import UserError
 from bert_recipe.settings import Settings, model_config, path, setting
+from bert_recipe.training.ramps import Ramp, parse_ramp
 
 
 def _scale(value: str | float) -> float:
@@ -24,6 +25,21 @@ def _rule_name(name: str) -> str:
     if ":" not in name and name.lower() not in ("lamb", "adam", "muon"):
         raise ValueError("the choices are lamb, adam, muon, or MODULE:CLASS for a rule of your own")
     return name if ":" in name else name.lower()
+
+
+def whole_number(value: str | float) -> int:
+    if not float(value).is_integer():
+        raise ValueError("expected a whole number such as 2500000 or 2.5e6")
+    return int(float(value))
+
+
+def _ramp(help: str) -> Any:
+    return setting(
+        f"{help} The ramp's length is in updates, or a share.",
+        default=None,
+        parse=parse_ramp,
+        on_change="refuse",
+    )
 
 
 class BatchSettings(Settings):
@@ -50,8 +66,14 @@ class ScheduleSettings(Settings):
     num_train_steps: int | None = setting(
         "Updates in all. Default: 100,000 in pre-training.", default=None, minimum=1, on_change="warn"
     )
+    num_train_tokens: int | None = setting(
+        "The run's length in real tokens, such as 2.5e6, in place of --num_train_steps.",
+        default=None,
+        minimum=1,
+        parse=whole_number,
+    )
     num_train_epochs: float | None = setting(
-        "Passes over the data, unless --num_train_steps is given. Default: 3 in fine-tuning, 10 for ner.",
+        "Passes over the data, unless steps or tokens are given. Default: 3 in fine-tuning, 10 for ner.",
         default=None,
         minimum=0,
     )
@@ -68,6 +90,33 @@ class ScheduleSettings(Settings):
         minimum=0,
         maximum=1,
     )
+    schedule: Literal["polynomial", "cosine", "wsd"] = setting(
+        "How the rate falls after the warm-up. wsd holds it until the decay.",
+        default="polynomial",
+        on_change="refuse",
+    )
+    num_decay_steps: int | None = setting(
+        "Under wsd, the last updates, in which the rate falls.", default=None, minimum=0, on_change="warn"
+    )
+    decay_proportion: float | None = setting(
+        "The same as a share of the updates. Default: 0.2.", default=None, minimum=0, maximum=1
+    )
+    batch_ramp: Ramp | None = _ramp(
+        "The first global batch size, which doubles up to the full one, as in 64,10%."
+    )
+    masking_ramp: Ramp | None = _ramp(
+        "The first masking rate, which moves to --masked_lm_prob, as in 0.4,100%."
+    )
+    window_ramp: Ramp | None = _ramp("How many places each way attention sees at first, as in 2,60%.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_train_tokens and (self.num_train_steps or self.num_train_epochs):
+            raise UserError("--num_train_tokens gives the run's length. Drop it, or the steps or epochs.")
+        if self.schedule != "wsd" and (self.num_decay_steps, self.decay_proportion) != (None, None):
+            raise UserError("--num_decay_steps and --decay_proportion need --schedule=wsd.")
+        if any(ramp and ramp.start % 1 for ramp in (self.batch_ramp, self.window_ramp)):
+            raise UserError("--batch_ramp and --window_ramp must start at a whole number.")
 
 
 def _deciding(help: str, default: Any, **details: Any) -> Any:
@@ -242,6 +291,11 @@ class TrainConfig(Settings):
         default=None,
         parse=path,
     )
+    resume_from: str | None = setting(
+        "Another run's checkpoint to go on from, with its optimizer and its place in the data.",
+        default=None,
+        parse=path,
+    )
     do_train: bool | None = setting("Train. Default: on, unless something else is asked for.", default=None)
     do_eval: bool | None = setting("Evaluate at the end. Default: on if there is data for it.", default=None)
     dry_run: bool = setting("Check the flags, data and checkpoint, print the plan, and stop.", default=False)
@@ -262,6 +316,10 @@ class TrainConfig(Settings):
             raise UserError("Missing --output_dir. See --help.")
         return self.output_dir
 
+    def spelt_out(self) -> "TrainConfig":
+        """Without the settings that only stand for others, so that a stored copy means the same later."""
+        return self
+
     def default_length(self) -> dict[str, float]:
         """For a schedule that gives its length neither in updates nor in epochs."""
         return {"num_train_epochs": 3}
@@ -277,6 +335,8 @@ class TrainConfig(Settings):
                     f"--{name}={place} must be a local or mounted path: safe checkpoints need locks and "
                     "atomic renames. Inputs may be remote."
                 )
+        if self.optimizer.decay_power is not None and self.schedule.schedule != "polynomial":
+            raise UserError(f"--decay_power does not apply to --schedule={self.schedule.schedule}. Drop it.")
         do_train = not (self.do_eval or predicts) if self.do_train is None else self.do_train
         do_eval = can_evaluate if self.do_eval is None else self.do_eval
         if not (do_train or do_eval or predicts):

@@ -51,7 +51,7 @@ class RunLog(Callback):
         self._recent: list[Update] = []  # Since the last entry.
         self._last_loss: float | None = None
         # Totals from the second batch on, because the first pays for the compilation.
-        self._batches, self._seconds, self._seconds_waited = -1, 0.0, 0.0
+        self._batches, self._examples, self._seconds, self._seconds_waited = -1, 0, 0.0, 0.0
         self._drop_cut_line()
         for metric, metadata in _METADATA.items():
             self._line(type="METADATA", metric=metric, metadata=metadata)
@@ -82,7 +82,7 @@ class RunLog(Callback):
         self._last_loss = statistics.fmean(one.metrics["total_loss"] for one in recent if one.applied)
         data |= {"loss_scaler": scale} if self._config.precision.scales_loss else {}
         data |= {
-            "throughput_train": len(recent) * self._plan.global_batch_size / seconds,
+            "throughput_train": sum(one.batch_size for one in recent) / seconds,
             "avg_loss_step": self._last_loss,
             "learning_rate": f"{data['learning_rate']:.8g}",
             "tokens_per_second": sum(one.tokens for one in recent) / seconds,
@@ -106,7 +106,7 @@ class RunLog(Callback):
         if self._progress:
             self._progress.close()
         if self._batches > 0:
-            speed = self._batches * self._plan.global_batch_size / self._seconds
+            speed = self._examples / self._seconds
             waiting = self._seconds_waited / self._seconds
             self._line(type="LOG", step=[], data={"throughput_train": speed, "input_wait_share": waiting})
         if self._last_loss is not None:
@@ -116,6 +116,7 @@ class RunLog(Callback):
         self._recent.append(update)
         self._batches += 1
         if self._batches:
+            self._examples += update.batch_size
             self._seconds += update.seconds
             self._seconds_waited += update.seconds_waited
 
@@ -126,7 +127,7 @@ class RunLog(Callback):
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("a") as file:
-                file.write(f"DLLL {json.dumps(stamped)}\n")
+                file.write(f"DLLL {json.dumps(stamped, default=str)}\n")
         except OSError as error:
             raise UserError(f"Cannot write {self._path}: {error.strerror}. Rerun to resume.") from None
 

@@ -1,11 +1,16 @@
 """The numbers that follow from a config, a dataset and the number of ranks."""
 
+import bisect
 import dataclasses
 import math
 
 from bert_recipe.errors import UserError
 from bert_recipe.plurals import counted
 from bert_recipe.training.config import BatchSettings, TrainConfig
+from bert_recipe.training.ramps import Ramp
+
+RAMPS = ("batch_ramp", "masking_ramp", "window_ramp")
+_DECAY_SHARE = 0.2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,26 +21,70 @@ class Plan:
     learning_rate: float  # The effective peak.
     steps: int
     warmup_steps: int
+    decay_steps: int | None = None  # Under wsd.
+    # Their lengths are in updates.
+    batch_ramp: Ramp | None = None
+    masking_ramp: Ramp | None = None
+    window_ramp: Ramp | None = None
 
     @classmethod
-    def make(cls, config: TrainConfig, ranks: int, epoch_size: int) -> "Plan":
+    def make(cls, config: TrainConfig, ranks: int, epoch_size: int, tokens_per_example: float = 1) -> "Plan":
         schedule, accumulation = config.schedule, _accumulation(config.batch, ranks)
-        global_batch_size = ranks * config.batch.train_batch_size * accumulation
-        if schedule.num_train_steps is None and schedule.num_train_epochs is None:
+        batch_size = ranks * config.batch.train_batch_size * accumulation
+        if (schedule.num_train_steps, schedule.num_train_tokens, schedule.num_train_epochs) == (None,) * 3:
             schedule = schedule.replace(**config.default_length())
         if schedule.num_warmup_steps is None and schedule.warmup_proportion is None:
             schedule = schedule.replace(**config.default_warmup())
-        steps = schedule.num_train_steps or max(
-            1, int(epoch_size * (schedule.num_train_epochs or 0) / global_batch_size)
-        )
-        warmup_steps = schedule.num_warmup_steps
-        if warmup_steps is None:
-            warmup_steps = int(steps * (schedule.warmup_proportion or 0))
+        if (ramp := schedule.batch_ramp) and not ranks <= ramp.start <= batch_size:
+            raise UserError(
+                f"--batch_ramp={ramp} must start from {ranks}, the ranks, to the global batch, {batch_size}."
+            )
         is_scaled = schedule.scale_learning_rate
         if is_scaled is None:
             is_scaled = config.batch.global_batch_size is None
         rate = schedule.learning_rate * (ranks if is_scaled else 1)
-        return cls(ranks, accumulation, global_batch_size, rate, steps, warmup_steps)
+
+        def of_length(steps: int) -> Plan:
+            warmup = _steps_or_share(schedule.num_warmup_steps, schedule.warmup_proportion, steps, 0)
+            decay = _steps_or_share(schedule.num_decay_steps, schedule.decay_proportion, steps, _DECAY_SHARE)
+            ramps = (ramp and ramp.in_updates(steps) for ramp in map(vars(schedule).get, RAMPS))
+            return cls(
+                ranks,
+                accumulation,
+                batch_size,
+                rate,
+                steps,
+                warmup,
+                decay if schedule.schedule == "wsd" else None,
+                *ramps,
+            )
+
+        if schedule.num_train_steps:
+            return of_length(schedule.num_train_steps)
+        tokens, epochs = schedule.num_train_tokens, schedule.num_train_epochs
+        budget = tokens / tokens_per_example if tokens else epoch_size * (epochs or 0)  # In examples.
+        lengths = range(1, int(budget) + 1)  # The longest that stays within the budget is taken.
+        return of_length(max(1, bisect.bisect(lengths, budget, key=lambda steps: of_length(steps).examples)))
+
+    @property
+    def examples(self) -> int:
+        """Those of all updates together."""
+        ends = [*(min(first, self.steps) for first, _ in self._batch_sizes[1:]), self.steps]
+        return sum(
+            max(0, end - first) * size for (first, size), end in zip(self._batch_sizes, ends, strict=True)
+        )
+
+    def batch_size_at(self, batches: int) -> int:
+        return [size for first, size in self._batch_sizes if first <= batches][-1]
+
+    @property
+    def _batch_sizes(self) -> list[tuple[int, int]]:
+        stages = self.batch_ramp.doubling(self.global_batch_size) if self.batch_ramp else []
+        return stages if len(stages) > 1 else [(0, self.global_batch_size)]
+
+
+def _steps_or_share(steps: int | None, share: float | None, total: int, default_share: float) -> int:
+    return int(total * (default_share if share is None else share)) if steps is None else steps
 
 
 def _accumulation(config: BatchSettings, ranks: int) -> int:

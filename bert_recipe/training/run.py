@@ -18,12 +18,15 @@ from bert_recipe.model import weights
 from bert_recipe.model.bundle import Bundle
 from bert_recipe.model.config import CONFIG_NAME
 from bert_recipe.model.layers import ModelOptions
-from bert_recipe.optim import TrainOp, create_optimizer
+from bert_recipe.model.sources.base import CheckpointSource
+from bert_recipe.model.sources.locate import locate
+from bert_recipe.optim import CosineSchedule, TrainOp, WarmupStableDecay, create_optimizer
 from bert_recipe.optim.create import find_rule
 from bert_recipe.optim.rule import NO_DECAY
 from bert_recipe.plurals import counted
 from bert_recipe.training.config import TrainConfig
-from bert_recipe.training.plan import Plan
+from bert_recipe.training.plan import RAMPS, Plan
+from bert_recipe.training.ramps import parse_ramp
 from bert_recipe.training.state import State, Stored
 from bert_recipe.training.storage import Storage
 from bert_recipe.training.task import Task
@@ -56,12 +59,15 @@ def resolve(task: Task, config: TrainConfig, plan: Plan) -> TrainConfig:
     rule, given = find_rule(config.optimizer.optimizer_type), vars(config.optimizer)
     defaults = {
         "bias_correction": rule.CORRECTS_BIAS,
-        "decay_power": rule.DECAY_POWER,
+        "decay_power": rule.DECAY_POWER if config.schedule.schedule == "polynomial" else None,
         "exclude_from_weight_decay": task.config.spared_from_decay if task.config else NO_DECAY,
     }
-    return config.replace(
+    return config.spelt_out().replace(
         **{name: value for name, value in defaults.items() if given[name] is None},
-        **dict.fromkeys(("num_accumulation_steps", "num_train_epochs", "warmup_proportion")),
+        **dict.fromkeys(("num_accumulation_steps", "num_train_epochs", "num_train_tokens")),
+        **dict.fromkeys(("warmup_proportion", "decay_proportion")),
+        **{name: getattr(plan, name) for name in RAMPS},
+        num_decay_steps=plan.decay_steps,
         global_batch_size=plan.global_batch_size,
         learning_rate=plan.learning_rate,
         scale_learning_rate=False,
@@ -85,11 +91,12 @@ def build_train_op(task: Task, config: TrainConfig, plan: Plan, world: World) ->
     if not optimizer.aggregate_num and not tf.config.get_visible_devices("GPU"):
         # A CPU has no kernel launches to save, and one program for each shape compiles far sooner.
         optimizer = optimizer.replace(aggregate_num=1)
+    span = plan.learning_rate, plan.steps, plan.warmup_steps
+    schedules = {"cosine": CosineSchedule(*span), "wsd": WarmupStableDecay(*span, plan.decay_steps or 0)}
     return create_optimizer(
         loss,
-        plan.learning_rate,
-        plan.steps,
-        plan.warmup_steps,
+        *span,
+        schedule=schedules.get(config.schedule.schedule),
         hvd=world.hvd,
         manual_fp16=precision.manual_fp16,
         use_fp16=precision.use_fp16,
@@ -121,17 +128,20 @@ class Run:
                 if not (data := task.train_data):
                     raise UserError("The task has no train_data. Give it some, or turn do_train off.")
                 self.stream = data if isinstance(data, Stream) else ShuffledStream(data, config.seed)
-                self.plan = Plan.make(config, world.size, self.stream.epoch_size)
+                if config.schedule.masking_ramp and not self.stream.can_ramp_masking:
+                    raise UserError("--masking_ramp needs a token store, which bert-recipe tokenize makes.")
+                tokens = self.stream.tokens_per_example() if config.schedule.num_train_tokens else 1
+                self.plan = Plan.make(config, world.size, self.stream.epoch_size, tokens)
             if world.is_chief and may_write:
                 storage.lock()
         task.model = task.build_model(model_options(config))
 
         # The optimizer is built with the rate that the checkpoint stored, so that is read first.
-        found = world.on_chief(lambda: storage.load_newest(self._verify))
+        found = world.on_chief(lambda: storage.load_newest(self._verify) or self._branch())
         self.stored = stored = Stored(*found) if found else None
         with world.failing_together():
             if self.plan:
-                self.plan = self._with_stored_rate(self.plan, stored)
+                self.plan = self._as_begun(self.plan, stored)
                 self.train_op = build_train_op(task, config, self.plan, world)
             self.state = State(task.model, self.train_op if self.plan else None, config.precision.scales_loss)
         world.on_chief(self._load)
@@ -191,7 +201,7 @@ class Run:
         if plan:
             if config.precision.scales_loss:
                 rows["Precision"] += f", loss scale {float(self.train_op.loss_scale):.0f}"
-            rows["Data"] = self.stream.describe(plan.steps * plan.global_batch_size)
+            rows["Data"] = self.stream.describe(plan.examples)
             rows["Global batch"] = (
                 f"{plan.global_batch_size:,} = {ranks} (ranks) x {config.batch.train_batch_size} (batch) "
                 f"x {plan.accumulation} (accumulation)"
@@ -200,6 +210,10 @@ class Run:
                 f"{config.optimizer.optimizer_type}, effective rate {plan.learning_rate:g}, "
                 f"{counted(plan.steps, 'update')}, {plan.warmup_steps:,} of warm-up"
             )
+            shaping = {"schedule": config.schedule.schedule, "num_decay_steps": plan.decay_steps}
+            shaping |= {name: getattr(plan, name) for name in RAMPS}
+            rows["Schedule"] = " ".join(f"--{name}={value}" for name, value in shaping.items() if value)
+            rows |= self.task.describe()
             rows |= _costs(self.train_op, plan, parameters) if config.dry_run else {}
         rows["Output"] = config.folder
         return "\n".join(f"{name:<14}" + text.replace("\n", f"\n{'':<14}") for name, text in rows.items())
@@ -211,7 +225,7 @@ class Run:
             return {"fixed": fixed, "noted": {}}
         fixed |= {"the training data": self.stream.identity, "the global batch size": plan.global_batch_size}
         declared = list(settings.walk(resolve(self.task, self.config, plan)))
-        return {
+        record = {
             "fixed": fixed
             | {f"--{s.name}": s.value for s in declared if s.on_change == "refuse"}
             | dict(self.task.identity()),
@@ -219,20 +233,41 @@ class Run:
             "learning_rate": self.config.schedule.learning_rate,
             "effective_learning_rate": plan.learning_rate,
         }
+        return json.loads(json.dumps(record, default=str))  # As it will be read back.
+
+    def _branch(self) -> Stored | None:
+        if not (source := self.config.resume_from):
+            return None
+        if not isinstance(found := locate(source), CheckpointSource):
+            raise UserError(
+                f"--resume_from={source} is no checkpoint of a run. Use --init_checkpoint for it."
+            )
+        return self._verify(Bundle(found.name))
 
     def _verify(self, checkpoint: Bundle) -> Stored:
         stored = Stored.read(checkpoint)
         if stored.run:
-            record = self._record(self.plan and self._with_stored_rate(self.plan, stored))
+            record = self._record(self.plan and self._as_begun(self.plan, stored))
             _check_same_run(stored.prefix, stored.run, record, self.config.checkpoints.allow_changed_run)
+            _warn_of_a_changed_decay(stored, record)
         checkpoint.verify()
         return stored
 
-    def _with_stored_rate(self, plan: Plan, stored: Stored | None) -> Plan:
-        """Keeps the effective rate when only the number of ranks has changed."""
-        if stored and stored.run and stored.run["learning_rate"] == self.config.schedule.learning_rate:
-            return dataclasses.replace(plan, learning_rate=stored.run["effective_learning_rate"])
-        return plan
+    def _as_begun(self, plan: Plan, stored: Stored | None) -> Plan:
+        """Keeps what the run has chosen once, so that other ranks or another length do not change it."""
+        if not (stored and stored.run):
+            return plan
+        schedule, fixed, kept = self.config.schedule, stored.run["fixed"], {}
+        if stored.run["learning_rate"] == schedule.learning_rate:
+            kept["learning_rate"] = stored.run["effective_learning_rate"]
+        is_resized = stored.run.get("noted", {}).get("--num_train_steps") != plan.steps
+        if is_resized and schedule.schedule == fixed.get("--schedule") == "wsd":
+            # Shares keep their first meaning.
+            kept |= {"warmup_steps": fixed["--num_warmup_steps"]} if schedule.num_warmup_steps is None else {}
+            for name in RAMPS:
+                if (ramp := getattr(schedule, name)) and ramp.is_share and fixed[f"--{name}"]:
+                    kept[name] = parse_ramp(fixed[f"--{name}"])
+        return dataclasses.replace(plan, **kept)
 
     def _load(self) -> None:
         source = self.config.init_checkpoint
@@ -261,11 +296,12 @@ def _check_same_run(
     )
     changes = {
         name: f"{name} was {before[name]} and is now {value}"
-        for name, value in json.loads(json.dumps(run["fixed"] | run["noted"])).items()
+        for name, value in (run["fixed"] | run["noted"]).items()
         if before.get(name, value) != value
     }
-    # A run of another length has another schedule, whose warm-up may follow that length.
-    tolerated = {*run["noted"], *(["--num_warmup_steps"] if "--num_train_steps" in changes else [])}
+    # A run of another length has another schedule, whose warm-up and ramps may follow that length.
+    following = ["--num_warmup_steps", *(f"--{name}" for name in RAMPS)]
+    tolerated = {*run["noted"], *(following if "--num_train_steps" in changes else [])}
     if changes.keys() - tolerated and not allow_changes:
         raise UserError(
             f"{prefix} belongs to a different run: {'; '.join(changes.values())}. Restore that, choose "
@@ -273,6 +309,20 @@ def _check_same_run(
         )
     if changes:
         logger.warning("The run has changed: %s.", "; ".join(changes.values()))
+
+
+def _warn_of_a_changed_decay(stored: Stored, run: Mapping[str, Any]) -> None:
+    noted = [(stored.run or {}).get("noted", {}), run["noted"]]
+    spans = {
+        (one["--num_train_steps"], one["--num_decay_steps"]) for one in noted if one.get("--num_decay_steps")
+    }
+    if len(spans) > 1 and stored.step > (stable := min(steps - decay for steps, decay in spans)):
+        logger.warning(
+            "%s lies in a decay, so this run will differ from one planned so from the start. For that, "
+            "pass --resume_from with a checkpoint up to step %d.",
+            stored.prefix,
+            stable,
+        )
 
 
 def _absolute(path: str) -> str:

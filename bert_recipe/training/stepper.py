@@ -1,5 +1,6 @@
 """Takes one global batch from the stream through the optimizer."""
 
+import functools
 import logging
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from bert_recipe.data.batch import Batch, weightless
-from bert_recipe.data.stream import Cursor
+from bert_recipe.data.stream import Cursor, Stage
 from bert_recipe.errors import UserError
 from bert_recipe.model.dropout import dropout_key
 from bert_recipe.optim import TrainOp
@@ -52,7 +53,11 @@ class Stepper:
         self._run, self._runtime, self._train_op, self._world = run, runtime, run.train_op, run.world
         shapes = run.config.speed.max_batch_shapes if run.config.speed.pack_sequences else None
         micro_batch_size = run.config.batch.train_batch_size
-        self._packer = run.stream.packer(plan.global_batch_size, plan.ranks, micro_batch_size, shapes)
+        self._packer = functools.cache(
+            lambda size: run.stream.packer(size, plan.ranks, micro_batch_size, shapes)
+        )
+        # Its sample finds faults of the data early.
+        self._packer(plan.batch_size_at(run.state.cursor.batches))
         self._reader = ThreadPoolExecutor(1, "reader")
         self._ahead: dict[Cursor, Future[Share]] = {}
         self._traced: Any = None
@@ -90,6 +95,7 @@ class Stepper:
     def step(self) -> Update:
         """Applies or skips the global batch at the cursor. Raises `Stopped` with the state untouched."""
         started, state, train_op = time.perf_counter(), self._run.state, self._train_op
+        batch_size = self.plan.batch_size_at(state.cursor.batches)
         share, counts = self._draw()
         positions, rounds = sum(counts["positions"]), max(counts["micro_batches"])
         micro_batches = list(share.micro_batches)
@@ -122,10 +128,12 @@ class Stepper:
         seconds = time.perf_counter() - started
         self._seconds_per_micro_batch = seconds / rounds
         stop = self._runtime.request_stop
-        return Update(state.step, bool(result.updated), metrics, tokens, seconds, self._seconds_waited, stop)
+        return Update(
+            state.step, bool(result.updated), metrics, batch_size, tokens, seconds, self._seconds_waited, stop
+        )
 
     def _after(self, cursor: Cursor) -> Cursor:
-        return Cursor(cursor.batches + 1, cursor.examples + self.plan.global_batch_size)
+        return Cursor(cursor.batches + 1, cursor.examples + self.plan.batch_size_at(cursor.batches))
 
     def _dropout_key(self, micro_batch: int) -> np.ndarray:
         return dropout_key(
@@ -148,11 +156,26 @@ class Stepper:
         return share, self._runtime.vote(error, **counts, seconds=self._seconds_per_micro_batch)
 
     def _prepare(self, cursor: Cursor) -> Share:
-        examples = self._run.stream.share(
-            cursor, self.plan.global_batch_size, self._world.rank, self.plan.ranks
+        plan, stream, size = self.plan, self._run.stream, self.plan.batch_size_at(cursor.batches)
+        stage = Stage(
+            plan.global_batch_size, plan.masking_ramp.progress(cursor.batches) if plan.masking_ramp else 1
         )
+        examples = stream.share(cursor, size, self._world.rank, plan.ranks, stage)
+        window = (
+            (np.int32(plan.window_ramp.widening(cursor.batches, stream.max_length)),)
+            if plan.window_ramp
+            else ()
+        )
+        micro_batches = [
+            batch._replace(
+                token_grid=batch.token_grid._replace(window=window),
+                # The loss divides by the full batch size.
+                example_weights=batch.example_weights * np.float32(plan.global_batch_size / size),
+            )
+            for batch in self._packer(size).batches(examples)
+        ]
         return Share(
-            micro_batches=list(self._packer.batches(examples)),
+            micro_batches=micro_batches,
             tokens=sum(len(example.token_ids) for example in examples),
             positions=sum(len(example.positions) for example in examples),
             examples=len(examples),

@@ -81,6 +81,10 @@ class Task(abc.ABC):
         """Files that make the output folder usable alone, such as the vocabulary. The config is added."""
         return {}
 
+    def describe(self) -> Mapping[str, str]:
+        """Further lines for the plan, by their headings."""
+        return {}
+
     def identity(self) -> Mapping[str, Any]:
         """JSON values, beyond the data, the model and the settings, that must not change under a run."""
         return {}

@@ -233,6 +233,7 @@ def test_the_quickstart_trains_the_demo_on_two_ranks():
     (command,) = commands("quickstart.sh", "--seed=3")
     assert command[:5] == ["horovodrun", "-np", "2", "python", TRAINER]
     assert values(parse(command[5:]), "use_fp16", "init_loss_scale", "seed") == (True, 65536, 3)
+    assert "--recipe=modern" in command
 
 
 def test_the_gpu_check_uses_every_visible_gpu_and_names_files_that_exist():

@@ -141,7 +141,9 @@ def test_a_window_in_a_tensor_narrows_attention_without_a_new_trace(number):
         return encoder.layers[number].attention
 
     tokens, wide = tf.random.stateless_normal([len(PACKED.token_ids), 16], [0, 0]), layer(4)
-    narrowed = tf.function(lambda window: wide(tokens, PACKED.token_grid, None, window), autograph=False)
+    narrowed = tf.function(
+        lambda window: wide(tokens, PACKED.token_grid._replace(window=(window,)), None), autograph=False
+    )
     for reach in (1, 3):
         expected = layer(reach)(tokens, PACKED.token_grid, None)
         np.testing.assert_allclose(narrowed(tf.constant(reach)), expected, atol=1e-5)

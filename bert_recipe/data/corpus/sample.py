@@ -1,33 +1,56 @@
-"""Records of a text that every machine has: Python's language reference."""
+"""Records, or a token store, of a text that every machine has: Python's language reference."""
 
+import contextlib
 import json
 import logging
 import os
+from collections.abc import Iterable, Iterator
 from pydoc_data.topics import topics
 
 from bert_recipe.data.corpus.creation import create_records
 from bert_recipe.data.corpus.output import RecordFolder
-from bert_recipe.data.corpus.settings import Corpus, RecordSettings, VocabConfig
+from bert_recipe.data.corpus.settings import Corpus, RecordSettings, TokenizeConfig, VocabConfig
+from bert_recipe.data.corpus.tokenizing import create_store
 from bert_recipe.data.corpus.vocab_training import build_vocab
+from bert_recipe.data.store import TokenStore
+from bert_recipe.data.tokenization import load_tokenizer
 
 VOCAB_SIZE = 1024
 
 
 def make_sample_records(scratch: str, settings: RecordSettings) -> str:
     """Works in the folder `scratch`, and returns the records' folder there."""
-    text, records = os.path.join(scratch, "manual.jsonl"), os.path.join(scratch, "records")
+    records = os.path.join(scratch, "records")
+    with _sample(scratch, map(_prose, topics.values())) as (corpus, vocab_file):
+        create_records(
+            corpus, load_tokenizer(vocab_file), settings, RecordFolder(records, 0.1), num_workers=1
+        )
+    return records
+
+
+def make_sample_store(scratch: str) -> TokenStore:
+    # Topics repeat each other, and held-out text must not be trained on.
+    owners = {line: name for name, topic in topics.items() for line in _prose(topic).split("\n")}
+    texts = ("\n".join(line for line, owner in owners.items() if owner == name) for name in topics)
+    with _sample(scratch, texts) as (corpus, vocab_file):
+        places = {"vocab_file": vocab_file, "output_dir": os.path.join(scratch, "tokens")}
+        return create_store(TokenizeConfig(corpus=corpus, eval_fraction=0.1, num_workers=1, **places))
+
+
+@contextlib.contextmanager
+def _sample(scratch: str, texts: Iterable[str]) -> Iterator[tuple[Corpus, str]]:
+    """The text and its vocabulary."""
+    text, vocab_file = os.path.join(scratch, "manual.jsonl"), os.path.join(scratch, "vocab.txt")
     with open(text, "w") as file:
-        file.writelines(json.dumps({"text": _prose(topic)}) + "\n" for topic in topics.values())
-    source = Corpus((text,))
+        file.writelines(json.dumps({"text": one}) + "\n" for one in texts)
     # The tools' own reports would only name temporary files.
     tools = logging.getLogger(__package__)
     tools.setLevel(logging.ERROR)
-    tokenizer = build_vocab(
-        VocabConfig(corpus=source, output_file=f"{scratch}/vocab.txt", vocab_size=VOCAB_SIZE)
-    )
-    create_records(source, tokenizer, settings, RecordFolder(records, 0.1), num_workers=1)
-    tools.setLevel(logging.NOTSET)
-    return records
+    try:
+        build_vocab(VocabConfig(corpus=Corpus((text,)), output_file=vocab_file, vocab_size=VOCAB_SIZE))
+        yield Corpus((text,)), vocab_file
+    finally:
+        tools.setLevel(logging.NOTSET)
 
 
 def _prose(topic: str) -> str:

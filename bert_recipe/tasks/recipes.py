@@ -1,0 +1,73 @@
+"""Looks up what `--recipe=modern` sets. Every value is in configs/recipes/modern.toml."""
+
+import math
+import tomllib
+from collections.abc import Mapping
+from typing import Any
+
+from bert_recipe import files, settings
+from bert_recipe.distributed import launcher
+from bert_recipe.errors import UserError
+
+_DEFAULT_LENGTH = 128
+_TOKENS_PER_MICRO_BATCH = 4096  # What BERT-base trains on in 16 GB.
+# A flag on the left settles the question, so the recipe leaves the flags on the right alone.
+_SETTLED_BY = {
+    "num_train_steps": ["num_train_tokens"],
+    "num_train_epochs": ["num_train_tokens"],
+    "num_warmup_steps": ["warmup_proportion"],
+    "num_decay_steps": ["decay_proportion"],
+    "num_accumulation_steps": ["global_batch_size", "train_batch_size"],
+}
+# A flag that applies only while another has one of these values.
+_NEEDS = {
+    "muon_rate_factor": ("optimizer_type", ["muon"]),
+    "update_clipping": ("optimizer_type", ["adam", "muon"]),
+    "decay_proportion": ("schedule", ["wsd"]),
+}
+
+
+def micro_batch_size(global_batch_size: int, ranks: int, length: int) -> int:
+    """The largest that divides a rank's share and is likely to fit."""
+    share = max(1, global_batch_size // ranks)
+    return max(size for size in range(1, max(1, _TOKENS_PER_MICRO_BATCH // length) + 1) if share % size == 0)
+
+
+def modern(given: Mapping[str, Any], is_demo: bool = False) -> dict[str, Any]:
+    """Values for the flags that are not among those `given`."""
+    table = tomllib.loads(files.read_text(settings.packaged("recipes/modern.toml")))
+    chosen: dict[str, Any] = table["always"] | table["continued" if given.get("init_checkpoint") else "fresh"]
+    if not given.get("init_checkpoint"):
+        size = given.get("model_size") or _size_of(given.get("bert_config_file"), table["sizes"])
+        if size not in table["sizes"]:
+            raise UserError(f"The modern recipe has no size {size}. Choose from {', '.join(table['sizes'])}.")
+        chosen["bert_config_file"] = settings.model_config(f"modern_{size}")
+        for row in table["sizes"][size]:
+            if given.get("num_train_tokens", chosen.get("num_train_tokens", 0)) >= row.pop("from_tokens"):
+                chosen |= row
+    if is_demo:
+        chosen = {name: value for name, value in chosen.items() if name != "bert_config_file"} | table["demo"]
+    length, placement = given.get("max_seq_length") or _DEFAULT_LENGTH, launcher.placement()
+    ranks = placement.size if placement else 1
+    # Rounded up where the ranks would not divide it.
+    unit = ranks * given.get("train_batch_size", 1)
+    chosen["global_batch_size"] = unit * math.ceil(chosen.pop("tokens_per_update") / length / unit)
+    batch_size = given.get("global_batch_size") or chosen["global_batch_size"]
+    chosen["train_batch_size"] = micro_batch_size(batch_size, ranks, length)
+
+    unwanted = [*given, *(name for flag in given for name in _SETTLED_BY.get(flag, ()))]
+    unwanted += [name for name, (flag, values) in _NEEDS.items() if {**chosen, **given}[flag] not in values]
+    return {name: value for name, value in chosen.items() if name not in unwanted}
+
+
+def _size_of(config_file: str | None, sizes: Mapping[str, Any]) -> str:
+    """The packaged size whose layers have about as many weights."""
+    from bert_recipe.model.config import read_config
+
+    def bulk(path: str) -> float:
+        config = read_config(path)
+        return math.log(config.num_hidden_layers * config.hidden_size**2)
+
+    if not config_file:
+        return "tiny"
+    return min(sizes, key=lambda size: abs(bulk(settings.model_config(f"modern_{size}")) - bulk(config_file)))

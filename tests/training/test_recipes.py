@@ -1,0 +1,83 @@
+"""What `--recipe=modern` chooses, and how flags become a plan."""
+
+import pytest
+
+from bert_recipe import PretrainConfig, UserError
+from bert_recipe.distributed import launcher
+from bert_recipe.model.config import read_config
+from bert_recipe.training.plan import Plan
+from bert_recipe.training.ramps import Ramp
+
+DATA = "--input_files_dir=tokens", "--output_dir=out"
+
+
+def parsed(*argv):
+    return PretrainConfig.from_flags([*DATA, *argv])
+
+
+def modern(*argv):
+    return parsed("--recipe=modern", *argv).flat()
+
+
+@pytest.mark.parametrize("size", ["tiny", "mini", "small", "base", "large"])
+def test_each_size_has_a_plan(size):
+    config = parsed("--recipe=modern", f"--model_size={size}")
+    plan = Plan.make(config, 1, 1000, tokens_per_example=128)
+    assert read_config(config.bert_config_file).model_type == "modernbert"
+    assert 0 < plan.warmup_steps < plan.steps - plan.decay_steps
+    assert 0 <= config.schedule.num_train_tokens - 128 * plan.examples < 128 * plan.global_batch_size
+
+
+def test_a_flag_overrules_the_recipe_and_what_follows_from_it():
+    flags = modern("--optimizer_type=lamb", "--schedule=cosine", "--num_train_steps=7", "--window_ramp=off")
+    assert (flags["optimizer_type"], flags["num_train_steps"], flags["masked_lm_prob"]) == ("lamb", 7, 0.3)
+    for name in ("muon_rate_factor", "decay_proportion", "num_train_tokens", "window_ramp"):
+        assert flags[name] is None and modern()[name]
+
+
+def test_a_loaded_model_keeps_its_architecture_and_gets_a_low_rate():
+    flags = modern("--init_checkpoint=some/model")
+    assert (flags["bert_config_file"], flags["window_ramp"], flags["frequency_bias"]) == (None, None, False)
+    assert flags["learning_rate"] <= 1e-4
+
+
+def test_a_config_of_ones_own_takes_the_nearest_size():
+    assert modern("--bert_config_file=base")["learning_rate"] == modern("--model_size=base")["learning_rate"]
+
+
+@pytest.mark.parametrize(("ranks", "batch"), [(1, 16), (8, 16), (3, 18), (64, 64)])
+def test_the_batch_divides_among_any_ranks(monkeypatch, ranks, batch):
+    monkeypatch.setattr(launcher, "placement", lambda: type("Placement", (), {"size": ranks}))
+    assert Plan.make(parsed("--recipe=modern"), ranks, 1000, 128).global_batch_size == batch
+
+
+def test_a_budget_counts_the_smaller_batches_of_a_ramp():
+    flags = "--global_batch_size=32", "--num_train_tokens=6.4e4", "--batch_ramp=8,40"
+    plan = Plan.make(parsed(*flags), 1, 1000, tokens_per_example=10)
+    sizes = [plan.batch_size_at(step) for step in range(plan.steps)]
+    assert sizes == [8] * 20 + [16] * 20 + [32] * 185
+    assert sum(sizes) == plan.examples == 6400
+
+
+def test_the_window_stays_narrow_for_long_and_ends_whole():
+    assert [Ramp(2, 100).widening(step, 128) for step in (0, 20, 50, 100, 500)] == [2, 2, 6, 128, 128]
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        ("--num_train_tokens=9 --num_train_steps=9", "gives the run's length"),
+        ("--num_train_tokens=1.5", "whole number"),
+        ("--num_decay_steps=5", "need --schedule=wsd"),
+        ("--window_ramp=2", "such as 2,1000"),
+        ("--window_ramp=2.5,10", "whole number"),
+        ("--batch_ramp=2,101%", "longer than the run"),
+        ("--batch_ramp=512,10 --global_batch_size=32", "to the global batch, 32"),
+        ("--recipe=modern --model_size=medium", "no size medium"),
+        ("--model_size=tiny --init_checkpoint=x", "Drop --model_size"),
+        ("--model_size=tiny --bert_config_file=base", "Drop --model_size"),
+    ],
+)
+def test_contradictions_are_refused(argv, message):
+    with pytest.raises(UserError, match=message):
+        Plan.make(parsed(*argv.split()), 1, 1000)
