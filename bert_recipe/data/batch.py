@@ -245,7 +245,8 @@ def _grid(
     entries: np.ndarray, counts: np.ndarray, rows: np.ndarray, size: int, shape: tuple[int, int]
 ) -> Grid:
     """Puts `entries` side by side. For each example in turn, `counts` says how many, and `rows` where."""
-    grid = Grid(*(np.full(part, PADDING, np.int32) for part in (shape, size, shape)))
+    sources, entry_slots, sequence_ids = (np.full(part, PADDING, np.int32) for part in (shape, size, shape))
+    grid = Grid(sources, entry_slots, sequence_ids)
     starts = counts.cumsum() - counts
     slots = np.arange(len(entries)) + (rows * shape[1] - starts[rows.searchsorted(rows)]).repeat(counts)
     grid.sources.ravel()[slots] = entries

@@ -22,7 +22,7 @@ from bert_recipe.model.sources.base import CheckpointSource
 from bert_recipe.model.sources.locate import locate
 from bert_recipe.optim import CosineSchedule, TrainOp, WarmupStableDecay, create_optimizer
 from bert_recipe.optim.create import find_rule
-from bert_recipe.optim.rule import NO_DECAY
+from bert_recipe.optim.rule import NO_DECAY, LearningRate
 from bert_recipe.plurals import counted
 from bert_recipe.training.config import TrainConfig
 from bert_recipe.training.plan import RAMPS, Plan
@@ -92,7 +92,10 @@ def build_train_op(task: Task, config: TrainConfig, plan: Plan, world: World) ->
         # A CPU has no kernel launches to save, and one program for each shape compiles far sooner.
         optimizer = optimizer.replace(aggregate_num=1)
     span = plan.learning_rate, plan.steps, plan.warmup_steps
-    schedules = {"cosine": CosineSchedule(*span), "wsd": WarmupStableDecay(*span, plan.decay_steps or 0)}
+    schedules: dict[str, LearningRate] = {
+        "cosine": CosineSchedule(*span),
+        "wsd": WarmupStableDecay(*span, plan.decay_steps or 0),
+    }
     return create_optimizer(
         loss,
         *span,

@@ -113,4 +113,5 @@ def test_the_demo_ends_with_its_baseline_and_filled_masks(tmp_path):
     output = processes.run(processes.REPO / "run_pretraining.py", *argv, cwd=tmp_path).stdout
     loss, baseline = map(float, re.search(r"held-out loss is ([\d.]+)\..* gives ([\d.]+)\.", output).groups())
     assert loss < baseline - 0.3
-    assert "--optimizer_type=muon" in output and output.count("[MASK]") == 3
+    assert "--optimizer_type=muon" in output
+    assert output.count("[MASK]") == 3

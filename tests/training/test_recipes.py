@@ -32,7 +32,8 @@ def test_a_flag_overrules_the_recipe_and_what_follows_from_it():
     flags = modern("--optimizer_type=lamb", "--schedule=cosine", "--num_train_steps=7", "--window_ramp=off")
     assert (flags["optimizer_type"], flags["num_train_steps"], flags["masked_lm_prob"]) == ("lamb", 7, 0.3)
     for name in ("muon_rate_factor", "decay_proportion", "num_train_tokens", "window_ramp"):
-        assert flags[name] is None and modern()[name]
+        assert flags[name] is None
+        assert modern()[name]
 
 
 def test_a_loaded_model_keeps_its_architecture_and_gets_a_low_rate():

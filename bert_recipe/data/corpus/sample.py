@@ -33,8 +33,8 @@ def make_sample_store(scratch: str) -> TokenStore:
     owners = {line: name for name, topic in topics.items() for line in _prose(topic).split("\n")}
     texts = ("\n".join(line for line, owner in owners.items() if owner == name) for name in topics)
     with _sample(scratch, texts) as (corpus, vocab_file):
-        places = {"vocab_file": vocab_file, "output_dir": os.path.join(scratch, "tokens")}
-        return create_store(TokenizeConfig(corpus=corpus, eval_fraction=0.1, num_workers=1, **places))
+        config = TokenizeConfig(corpus=corpus, vocab_file=vocab_file, output_dir=f"{scratch}/tokens")
+        return create_store(config.replace(eval_fraction=0.1, num_workers=1))
 
 
 @contextlib.contextmanager
