@@ -1,6 +1,5 @@
 """Builds a run's model and optimizer, restores or initialises them, and saves them."""
 
-import dataclasses
 import json
 import logging
 import os
@@ -24,9 +23,9 @@ from bert_recipe.optim import CosineSchedule, TrainOp, WarmupStableDecay, create
 from bert_recipe.optim.create import find_rule
 from bert_recipe.optim.rule import NO_DECAY, LearningRate
 from bert_recipe.plurals import counted
+from bert_recipe.training import changes
 from bert_recipe.training.config import TrainConfig
 from bert_recipe.training.plan import RAMPS, Plan
-from bert_recipe.training.ramps import parse_ramp
 from bert_recipe.training.state import State, Stored
 from bert_recipe.training.storage import Storage
 from bert_recipe.training.task import Task
@@ -144,7 +143,7 @@ class Run:
         self.stored = stored = Stored(*found) if found else None
         with world.failing_together():
             if self.plan:
-                self.plan = self._as_begun(self.plan, stored)
+                self.plan = changes.as_begun(self.plan, self.config.schedule, stored)
                 self.train_op = build_train_op(task, config, self.plan, world)
             self.state = State(task.model, self.train_op if self.plan else None, config.precision.scales_loss)
         world.on_chief(self._load)
@@ -215,7 +214,8 @@ class Run:
             )
             shaping = {"schedule": config.schedule.schedule, "num_decay_steps": plan.decay_steps}
             shaping |= {name: getattr(plan, name) for name in RAMPS}
-            rows["Schedule"] = " ".join(f"--{name}={value}" for name, value in shaping.items() if value)
+            shaped = [f"--{name}={value}" for name, value in shaping.items() if value]
+            rows |= {"Schedule": " ".join(shaped)} if shaped != ["--schedule=polynomial"] else {}
             rows |= self.task.describe()
             rows |= _costs(self.train_op, plan, parameters) if config.dry_run else {}
         rows["Output"] = config.folder
@@ -250,27 +250,13 @@ class Run:
     def _verify(self, checkpoint: Bundle) -> Stored:
         stored = Stored.read(checkpoint)
         if stored.run:
-            record = self._record(self.plan and self._as_begun(self.plan, stored))
-            _check_same_run(stored.prefix, stored.run, record, self.config.checkpoints.allow_changed_run)
-            _warn_of_a_changed_decay(stored, record)
+            record = self._record(self.plan and changes.as_begun(self.plan, self.config.schedule, stored))
+            changes.check_same_run(
+                stored.prefix, stored.run, record, self.config.checkpoints.allow_changed_run
+            )
+            changes.warn_of_a_changed_decay(stored, record)
         checkpoint.verify()
         return stored
-
-    def _as_begun(self, plan: Plan, stored: Stored | None) -> Plan:
-        """Keeps what the run has chosen once, so that other ranks or another length do not change it."""
-        if not (stored and stored.run):
-            return plan
-        schedule, fixed, kept = self.config.schedule, stored.run["fixed"], {}
-        if stored.run["learning_rate"] == schedule.learning_rate:
-            kept["learning_rate"] = stored.run["effective_learning_rate"]
-        is_resized = stored.run.get("noted", {}).get("--num_train_steps") != plan.steps
-        if is_resized and schedule.schedule == fixed.get("--schedule") == "wsd":
-            # Shares keep their first meaning.
-            kept |= {"warmup_steps": fixed["--num_warmup_steps"]} if schedule.num_warmup_steps is None else {}
-            for name in RAMPS:
-                if (ramp := getattr(schedule, name)) and ramp.is_share and fixed[f"--{name}"]:
-                    kept[name] = parse_ramp(fixed[f"--{name}"])
-        return dataclasses.replace(plan, **kept)
 
     def _load(self) -> None:
         source = self.config.init_checkpoint
@@ -288,44 +274,6 @@ class Run:
                 f"There is no checkpoint in {self.config.folder} to evaluate. "
                 "Pass --init_checkpoint or --do_train."
             )
-
-
-def _check_same_run(
-    prefix: str, stored: Mapping[str, Any], run: Mapping[str, Any], allow_changes: bool
-) -> None:
-    """Compares what both records have, so that a checkpoint which stored less still resumes."""
-    before = (
-        {"--learning_rate": stored["effective_learning_rate"]} | stored["fixed"] | stored.get("noted", {})
-    )
-    changes = {
-        name: f"{name} was {before[name]} and is now {value}"
-        for name, value in (run["fixed"] | run["noted"]).items()
-        if before.get(name, value) != value
-    }
-    # A run of another length has another schedule, whose warm-up and ramps may follow that length.
-    following = ["--num_warmup_steps", *(f"--{name}" for name in RAMPS)]
-    tolerated = {*run["noted"], *(following if "--num_train_steps" in changes else [])}
-    if changes.keys() - tolerated and not allow_changes:
-        raise UserError(
-            f"{prefix} belongs to a different run: {'; '.join(changes.values())}. Restore that, choose "
-            "another --output_dir, or pass --allow_changed_run to go on regardless."
-        )
-    if changes:
-        logger.warning("The run has changed: %s.", "; ".join(changes.values()))
-
-
-def _warn_of_a_changed_decay(stored: Stored, run: Mapping[str, Any]) -> None:
-    noted = [(stored.run or {}).get("noted", {}), run["noted"]]
-    spans = {
-        (one["--num_train_steps"], one["--num_decay_steps"]) for one in noted if one.get("--num_decay_steps")
-    }
-    if len(spans) > 1 and stored.step > (stable := min(steps - decay for steps, decay in spans)):
-        logger.warning(
-            "%s lies in a decay, so this run will differ from one planned so from the start. For that, "
-            "pass --resume_from with a checkpoint up to step %d.",
-            stored.prefix,
-            stable,
-        )
 
 
 def _absolute(path: str) -> str:
