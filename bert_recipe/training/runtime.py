@@ -124,7 +124,9 @@ def start(config: TrainConfig) -> Iterator[Runtime]:
             tf.config.experimental.enable_tensor_float_32_execution(False)
 
         defaults = horovod_environment(limit)
-        if not tf.config.list_physical_devices("GPU"):
+        if config.ranks.use_gpu is False or not tf.config.list_physical_devices("GPU"):
+            # Before any thread starts: glibc would give it an arena, and share that with later threads.
+            undo.enter_context(heap.keeping_freed_memory())
             defaults["HOROVOD_CYCLE_TIME"] = "5"  # Polling every millisecond takes a tenth of a core.
         _set_variables(undo, {name: value for name, value in defaults.items() if name not in os.environ})
         runtime.world = world = join(limit, horovod=config.ranks.horovod)
@@ -132,8 +134,7 @@ def start(config: TrainConfig) -> Iterator[Runtime]:
         try:
             # The device comes before the first collective, because that starts TensorFlow.
             with world.failing_together():
-                if not take_device(config, world):
-                    undo.enter_context(heap.keeping_freed_memory())
+                take_device(config, world)
             yield runtime
         except tf.errors.ResourceExhaustedError:
             raise UserError(

@@ -25,3 +25,22 @@ for shape in "aaabaa":
 def test_pages_go_back_only_around_a_new_shape():
     output = processes.run("-c", _PROGRAM).stdout
     assert output.split() == ["released", "released", "kept", "released", "released", "kept"]
+
+
+_ARENAS = """
+import ctypes
+from bert_recipe import TrainConfig
+from bert_recipe.training import runtime
+import tensorflow as tf
+
+ctypes.CDLL(None).malloc_stats()
+with runtime.start(TrainConfig(output_dir="unused").replace(use_gpu=False)):
+    tf.ones([300, 300]) @ tf.ones([300, 300])
+    ctypes.CDLL(None).malloc_stats()
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap is tuned")
+def test_a_runs_threads_add_no_arena(tmp_path):
+    before, after, _ = processes.run("-c", _ARENAS, cwd=tmp_path).stdout.split("Total (incl. mmap)")
+    assert after.count("Arena") == before.count("Arena") > 0
