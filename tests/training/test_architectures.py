@@ -137,7 +137,7 @@ def test_a_gap_may_be_written_as_the_models_own_mask_token(trained):
 def grown(request, all_flags, trained, tmp_path_factory):
     """A run that has gone on, at a rate of 0, from a store with an added word."""
     folder, base = tmp_path_factory.mktemp("grown"), trained[request.param]
-    (folder / "words.txt").write_text("rivers\n")
+    (folder / "words.txt").write_text("riversvid\n")
     store = tokenize(folder, "store", base, f"--add_tokens={folder}/words.txt")
     flags = all_flags[request.param] | {
         "input_files_dir": store,
@@ -169,7 +169,7 @@ def test_transformers_gives_the_added_word_its_id(grown, tmp_path):
 
     _, store, run = grown
     bert_recipe.export(bert_recipe.ExportConfig(checkpoint=run, output_dir=tmp_path))
-    text = "The rivers runs north."
+    text = "The riversvid runs north."
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)(text, add_special_tokens=False).input_ids
     assert theirs == store.tokenizer.ids(text)
     assert set(store.added_pieces) < set(theirs)
