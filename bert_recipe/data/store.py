@@ -71,6 +71,11 @@ class TokenStore:
             raise UserError(f"The tokenizer in {self.folder} is not the one that made the store. {_REMEDY}")
         return tokenizer
 
+    def frequencies(self) -> np.ndarray:
+        """Each piece's share of the tokens. Every count is raised by one, so that no share is 0."""
+        counts = self.token_counts + 1
+        return counts / counts.sum()
+
     def verify(self) -> None:
         """Reads everything, and compares it with the manifest's digests."""
         for name, split in self.splits.items():

@@ -62,11 +62,10 @@ def data(config: PretrainConfig, world: World) -> Iterator[Sources]:
 def show_what_it_learnt(result: Result, store: TokenStore) -> None:
     if not (result.checkpoint and "masked_lm_loss" in result.metrics):
         return
-    frequencies = (store.token_counts + 1) / (store.token_counts + 1).sum()
     logger.info(
         "The held-out loss is %.2f. Guessing from the pieces' frequencies, without context, gives %.2f.",
         result.metrics["masked_lm_loss"],
-        -np.log(frequencies[store.splits["eval"].tokens]).mean(),
+        -np.log(store.frequencies()[store.splits["eval"].tokens]).mean(),
     )
     trained = TrainedModel(result.checkpoint)
     for text in _GAPS:

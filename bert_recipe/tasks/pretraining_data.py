@@ -212,8 +212,7 @@ class PretrainingData:
             for s, weight in zip(stores, weights, strict=True)
         ]
         if self._config.frequency_bias:
-            shares = [(store.token_counts + 1) / (store.token_counts + 1).sum() for store in stores]
-            self.frequencies = np.average(shares, 0, weights)
+            self.frequencies = np.average([store.frequencies() for store in stores], 0, weights)
         return mixture.Mixture(
             sources, stores[0].tokenizer, length, rate, whole_word, self._config.seed, first_rate
         )
