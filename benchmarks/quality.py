@@ -50,6 +50,10 @@ TRIALS = {
     "modern_mini": Trial("modern", size="mini"),
     **{precision: Trial("modern", f"--use_{precision}") for precision in ("fp16", "bf16")},
     **{name: Trial("modern", flags) for name, flags in ABLATIONS.items()},
+    **{
+        f"adam_{rate}": Trial("modern", f"--optimizer_type=adam --learning_rate={rate}")
+        for rate in ("2.5e-3", "1e-2")
+    },
     **{f"{name}_long": Trial("modern", flags, LONG) for name, flags in ABLATIONS.items()},
     # Without pairs, classic reads the same store, and spends nothing on a task that is not judged.
     **{
