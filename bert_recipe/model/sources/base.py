@@ -16,6 +16,7 @@ from bert_recipe.model import bundle
 from bert_recipe.model.config import ARCHITECTURES, CONFIG_NAME, ModelConfig, read_config
 from bert_recipe.model.head_info import HEAD_NAME, HeadInfo
 from bert_recipe.model.names import MASKED_LANGUAGE, TASK_SCOPES, is_encoders, split_number
+from bert_recipe.model.sources import model_garden
 
 _KNOWN = {
     name for config in ARCHITECTURES for table in config.transformers_classes.values() for name in table
@@ -74,6 +75,25 @@ class CheckpointSource(Source):
         # Loading the earlier one unasked would pass older weights off as the run's result.
         other = f", or name the one before it: {self._earlier}" if self._earlier else "."
         stored = bundle.Bundle(self.name, remedy=f" Restore its .index and .data files{other}")
+        is_object_based = model_garden.OBJECT_GRAPH in stored
+        tensors = self._from_objects(stored) if is_object_based else self._from_names(stored)
+        inside = (name for name in tensors if name.startswith(_INSIDE))
+        self.refuse_tensors([name for name in inside if split_number(name)[0] not in _KNOWN])
+        return tensors
+
+    def _from_objects(self, stored: bundle.Bundle) -> dict[str, StoredTensor]:
+        # No name or shape shows where an encoder has its norms, but Model Garden's trainer leaves a note.
+        if (path := self.file("params.yaml")) and re.search(r"\bnorm_first: true", files.read_text(path)):
+            raise UserError(
+                f"{path} has norm_first, which BERT here does not implement. Choose another model."
+            )
+        head = self.head()
+        return {
+            name: StoredTensor(key, *model_garden.in_our_layout(stored, name, key))
+            for name, key in model_garden.keys_by_our_name(stored, head.kind if head else None).items()
+        }
+
+    def _from_names(self, stored: bundle.Bundle) -> dict[str, StoredTensor]:
         tensors = {}
         for name, shape in stored.shapes.items():
             if shape and name.rpartition("/")[0] not in stored:  # An optimizer's slots lie under a weight.
@@ -81,8 +101,6 @@ class CheckpointSource(Source):
                 master = f"{name}/shadow" if f"{name}/shadow" in stored else name
                 read = functools.partial(stored.__getitem__, master)
                 tensors[_KERAS_LAYER_NORM.sub("/LayerNorm/", name)] = StoredTensor(name, shape, read)
-        inside = (name for name in tensors if name.startswith(_INSIDE))
-        self.refuse_tensors([name for name in inside if split_number(name)[0] not in _KNOWN])
         if self._has_unscoped_tagger(stored):
             for name in tensors.keys() & {"output_weights", "output_bias"}:
                 tensors[f"{TASK_SCOPES['token_classification']}/{name}"] = tensors.pop(name)

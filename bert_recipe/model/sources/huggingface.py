@@ -1,4 +1,4 @@
-"""Weights as `transformers` stores them: safetensors and a config.json, in a folder or on the Hub."""
+"""Weights as `transformers` stores them, beside a config.json, in a folder or on the Hub."""
 
 import functools
 import os
@@ -16,24 +16,24 @@ from bert_recipe.model import names
 from bert_recipe.model.architecture import naming
 from bert_recipe.model.config import ModelConfig, architecture_of
 from bert_recipe.model.head_info import HeadInfo, unnamed_labels
+from bert_recipe.model.sources import pytorch
 from bert_recipe.model.sources.base import Source, StoredTensor
 
 WEIGHTS_NAME = "model.safetensors"
 SHARD_INDEX_NAME = f"{WEIGHTS_NAME}.index.json"
+WEIGHTS_NAMES = (WEIGHTS_NAME, SHARD_INDEX_NAME, "pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHTS_ENDINGS = (".safetensors", ".bin", ".pt", ".pth")
 CLASS_ENDINGS = {
     "classification": "ForSequenceClassification",
     "regression": "ForSequenceClassification",
     "question_answering": "ForQuestionAnswering",
     "token_classification": "ForTokenClassification",
 }
-CONVERSION_ADVICE = (
-    "Only safetensors are read, because loading a pickle can run code. Load the model in transformers "
-    "and call save_pretrained to convert it."
-)
+CONVERSION_ADVICE = "Load the model in transformers, and call save_pretrained to convert it."
 _CONSTANTS = (".position_ids", ".token_type_ids", ".inv_freq")  # Some versions save them with the weights.
 
 
-class SafetensorsSource(Source):
+class HuggingFaceSource(Source):
     def __init__(self, name: str, folder: str | None, weights_name: str | None = None) -> None:
         self.name, self.folder, self._weights_name = name, folder, weights_name
         path = self.file("config.json")
@@ -64,14 +64,13 @@ class SafetensorsSource(Source):
         groups = names.by_their_name(table)
         tensors: dict[str, StoredTensor] = {}
         for path in self._shards():
-            shard = _open(path)
-            for stored_name in shard.keys():  # noqa: SIM118
+            for stored_name, whole in _open(path).items():
                 usual = self._unwrapped(stored_name).replace(".gamma", ".weight").replace(".beta", ".bias")
                 pattern, number = names.split_number(usual)
                 group = [ours.replace("#", number) for ours in groups.get(pattern, ())]
                 if not group and not usual.endswith(_CONSTANTS):
                     group, unknown[stored_name] = [usual.replace(".", "/")], usual
-                tensors |= _stored_tensors(shard, path, stored_name, group)
+                tensors |= _parts(whole, path, group)
         self.refuse_tensors([name for name, usual in unknown.items() if self._is_inside(name, usual, table)])
         self._merge_tied(tensors, next(name for name in table if name.endswith(names.WORD_EMBEDDINGS)))
         return tensors
@@ -107,14 +106,15 @@ class SafetensorsSource(Source):
             raise UserError(f"{self._config_name}: id2label must number from 0, with no gaps.") from None
 
     def _shards(self) -> list[str]:
-        if path := self.file(self._weights_name or WEIGHTS_NAME):
+        wanted = [self._weights_name] if self._weights_name else WEIGHTS_NAMES
+        if not (path := next(filter(None, map(self.file, wanted)), None)):
+            raise UserError(f"{self.name} has no {WEIGHTS_NAME} or pytorch_model.bin. {CONVERSION_ADVICE}")
+        if not path.endswith(".index.json"):
             return [path]
-        if not (index := self.file(SHARD_INDEX_NAME)):
-            raise UserError(f"{self.name} has no {WEIGHTS_NAME}. {CONVERSION_ADVICE}")
         try:
-            shards = sorted(set(map(os.path.basename, files.read_json(index)["weight_map"].values())))
+            shards = sorted(set(map(os.path.basename, files.read_json(path)["weight_map"].values())))
         except (AttributeError, KeyError, TypeError):
-            raise UserError(f"{index} has no valid weight_map. Get a whole copy of the model.") from None
+            raise UserError(f"{path} has no valid weight_map. Get a whole copy of the model.") from None
         return [self.file(name) or self._lacks_shard(name) for name in shards]
 
     def _lacks_shard(self, name: str) -> NoReturn:
@@ -133,7 +133,10 @@ class SafetensorsSource(Source):
                 )
 
 
-class HubSource(SafetensorsSource):
+SafetensorsSource = HuggingFaceSource
+
+
+class HubSource(HuggingFaceSource):
     def __init__(self, name: str) -> None:
         super().__init__(name, folder=None)
         if not self._settings:
@@ -156,33 +159,47 @@ class HubSource(SafetensorsSource):
             finished.set()
 
 
-def _open(path: str) -> Any:
+def _open(path: str) -> dict[str, StoredTensor]:
+    """One file's tensors, under their own names and in their own layout."""
     if files.is_remote(path):
-        raise UserError(f"Safetensors are read from local files only. Copy the folder of {path} here.")
+        raise UserError(f"These weights are read from local files only. Copy the folder of {path} here.")
+    if files.read_bytes(path, 64).startswith(b"version https://git-lfs"):
+        raise UserError(f"{path} is a Git LFS pointer, not the weights. Run: git lfs pull")
+    if not path.endswith(".safetensors"):
+        return pytorch.read_tensors(path)
     try:
-        return safetensors.safe_open(path, framework="numpy")
+        shard = safetensors.safe_open(path, framework="numpy")
     except (safetensors.SafetensorError, OSError) as error:
-        if os.path.getsize(path) < 1024 and b"git-lfs" in files.read_bytes(path):
-            raise UserError(f"{path} is a Git LFS pointer, not the weights. Run: git lfs pull") from None
         raise UserError(f"Cannot read {path} ({error}). Get a whole copy of it.") from None
 
+    def read(name: str) -> np.ndarray:
+        # NumPy knows bfloat16 because TensorFlow has registered it, but it knows no narrower float.
+        if (stored_type := shard.get_slice(name).get_dtype()) not in ("F16", "BF16", "F32", "F64"):
+            raise _quantised(path, name, stored_type)
+        return shard.get_tensor(name)
 
-def _stored_tensors(shard: Any, path: str, stored_name: str, group: list[str]) -> dict[str, StoredTensor]:
+    return {
+        name: StoredTensor(name, tuple(shard.get_slice(name).get_shape()), functools.partial(read, name))
+        for name in shard.keys()  # noqa: SIM118
+    }
+
+
+def _parts(whole: StoredTensor, path: str, group: list[str]) -> dict[str, StoredTensor]:
     """The weights in `group` are equal parts of one stored tensor."""
-    stored = shard.get_slice(stored_name)
 
     def read(index: int) -> np.ndarray:
-        # NumPy knows bfloat16 because TensorFlow has registered it.
-        if (stored_type := stored.get_dtype()) not in ("F16", "BF16", "F32", "F64"):
-            raise UserError(
-                f"{path} holds {stored_name} as {stored_type}. Use a model that is not quantised."
-            )
-        values = np.array_split(shard.get_tensor(stored_name), len(group))[index]
+        values = np.array_split(whole.read(), len(group))[index]
+        if "float" not in values.dtype.name:
+            raise _quantised(path, whole.stored_name, values.dtype.name)
         return values.T if group[index].endswith("/kernel") else values
 
-    tensors, whole = {}, tuple(stored.get_shape())
+    tensors = {}
     for index, name in enumerate(group):
-        shape = (len(range(index, whole[0], len(group))), *whole[1:]) if whole else ()
+        shape = (len(range(index, whole.shape[0], len(group))), *whole.shape[1:]) if whole.shape else ()
         shape = shape[::-1] if name.endswith("/kernel") else shape
-        tensors[name] = StoredTensor(stored_name, shape, functools.partial(read, index))
+        tensors[name] = StoredTensor(whole.stored_name, shape, functools.partial(read, index))
     return tensors
+
+
+def _quantised(path: str, name: str, stored_type: str) -> UserError:
+    return UserError(f"{path} holds {name} as {stored_type}. Use a model that is not quantised.")
