@@ -1,11 +1,27 @@
 """The error that the command line reports without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_CREDENTIALS = re.compile(
+    r"""(?<=://) [^\s/:@]* : (?!\d+/) [^\s@]* (?=@)    # A user and a password, but not a host and a port.
+      | (?:(?<=http://)|(?<=https://)) [^\s/@]+ (?=@)  # A token in the user's place.
+      | (?<=\?) (?=\S*(?:sig|token|key|secret|credential|password)[\w-]*=) \S*[^\s.,:)"']""",
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+def without_credentials(text: str) -> str:
+    """`text` with the password and the signed query of each URL in it hidden."""
+    return _CREDENTIALS.sub("***", text) if "://" in text else text
 
 
 class UserError(ValueError):
     """A mistake that the user can mend. The message names the file or flag, the values and the remedy."""
+
+    def __init__(self, message: object) -> None:
+        super().__init__(without_credentials(str(message)))
 
 
 class SharedError(UserError):

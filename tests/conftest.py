@@ -5,8 +5,13 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.s3 import serving
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # As the commands do, whichever test comes first.
+# No client may look for a cloud machine's credentials, or report to its maker.
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "MLFLOW_DISABLE_TELEMETRY": "true"}
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "DO_NOT_TRACK": "true"}
 # Many tests compile the same small programs, each in a process of its own.
 if "TF_XLA_FLAGS" not in os.environ:
     _programs = tempfile.TemporaryDirectory(prefix="xla-")
@@ -25,6 +30,20 @@ def shared():
     if not folder:
         pytest.skip("needs the reference data: set BERT_RECIPE_TEST_DATA")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def _s3_server():
+    with serving() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(_s3_server, monkeypatch):
+    """A `tests.s3.Server`. The environment points at it, so processes that a test starts use it too."""
+    monkeypatch.setattr(_s3_server, "on_request", _s3_server.on_request)
+    _s3_server.requests.clear()
+    return _s3_server
 
 
 @pytest.fixture(scope="session", autouse=True)

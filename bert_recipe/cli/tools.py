@@ -51,7 +51,7 @@ def inspect(config: InspectConfig) -> None:
     vocabulary = load_tokenizer(config.vocab_file).vocabulary if config.vocab_file else None
     # The folder that create-pretraining-data wrote stands for its splits, each described by itself.
     splits = [os.path.join(sources[0], name) for name in SPLIT_NAMES] if len(sources) == 1 else []
-    for number, record_set in enumerate([[split] for split in splits if os.path.isdir(split)] or [sources]):
+    for number, record_set in enumerate([[split] for split in splits if files.is_folder(split)] or [sources]):
         print(("\n" if number else "") + describe_records(record_set, vocabulary, config.num_examples))
 
 
@@ -72,7 +72,7 @@ class ReportConfig(Settings):
 def report(config: ReportConfig) -> None:
     if not config.runs:
         raise UserError("Name at least one run: bert-recipe report RUN...")
-    folder = config.runs[0] if os.path.isdir(config.runs[0]) else os.path.dirname(config.runs[0])
+    folder = config.runs[0] if files.is_folder(config.runs[0]) else os.path.dirname(config.runs[0])
     target = config.output_file or os.path.join(folder, "report.png")
     if (file_format := os.path.splitext(target)[1][1:].lower()) not in ("png", "svg", "pdf"):
         raise UserError(f"--output_file={target} must end in .png, .svg or .pdf.")

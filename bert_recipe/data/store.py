@@ -20,22 +20,27 @@ import numpy as np
 
 from bert_recipe import files
 from bert_recipe.data.manifest import MANIFEST_NAME, SPLIT_NAMES
+from bert_recipe.data.remote_array import RemoteArray
 from bert_recipe.data.tokenization import Tokenizer, load_tokenizer
 from bert_recipe.errors import UserError, refuse_later_format
+from bert_recipe.retries import patiently
 
 FORMAT = "bert-recipe tokens"
 FORMAT_VERSION = 1
 TOKENS_NAME, ENDS_NAME, COUNTS_NAME = "tokens.npy", "ends.npy", "token_counts.npy"
 SCRATCH_NAME = ".scratch-tokens"
 _REMEDY = "Copy the store again, or run bert-recipe tokenize again."
+_VALUES_PER_READ = 1 << 23
+
+Array = np.ndarray | RemoteArray
 
 
 @dataclasses.dataclass(frozen=True)
 class StoreSplit:
-    """A split's documents, none of them empty. The arrays are mapped, so only what is used is read."""
+    """A split's documents, none of them empty. Only the parts of the arrays that are used are read."""
 
-    tokens: np.ndarray
-    ends: np.ndarray
+    tokens: Array
+    ends: Array
     fingerprint: str  # Changes with the contents, and not with where they are stored.
 
     def __len__(self) -> int:
@@ -44,7 +49,7 @@ class StoreSplit:
     def expect_scattered_reads(self) -> None:
         """Stops the kernel from reading far ahead, into text that is other ranks' to read."""
         for array in (self.tokens, self.ends):
-            if isinstance(mapping := getattr(array.base, "base", None), mmap.mmap):
+            if isinstance(mapping := getattr(getattr(array, "base", None), "base", None), mmap.mmap):
                 mapping.madvise(mmap.MADV_RANDOM)
 
     def document(self, number: int) -> np.ndarray:
@@ -62,7 +67,7 @@ class TokenStore:
         self._summaries = manifest["splits"]
         self._tokenizer_digest = manifest["tokenizer_digest"]
         self.splits = {name: self._open_split(name, self._summaries[name]) for name in SPLIT_NAMES}
-        self.token_counts = self._map(COUNTS_NAME, self.vocab_size)
+        self.token_counts = self._map(COUNTS_NAME, self.vocab_size)[:]
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -80,7 +85,10 @@ class TokenStore:
         """Reads everything, and compares it with the manifest's digests."""
         for name, split in self.splits.items():
             for key, array in (("tokens", split.tokens), ("ends", split.ends)):
-                if hashlib.sha256(array.data).hexdigest() != self._summaries[name][f"{key}_sha256"]:
+                digest = hashlib.sha256()
+                for start in range(0, len(array), _VALUES_PER_READ):
+                    digest.update(array[start : start + _VALUES_PER_READ].data)
+                if digest.hexdigest() != self._summaries[name][f"{key}_sha256"]:
                     raise UserError(f"{self.folder}/{name}/{key}.npy does not match its checksum. {_REMEDY}")
 
     def _open_split(self, name: str, summary: dict[str, Any]) -> StoreSplit:
@@ -91,10 +99,14 @@ class TokenStore:
         digests = summary["tokens_sha256"] + summary["ends_sha256"]
         return StoreSplit(tokens, ends, hashlib.sha256(digests.encode()).hexdigest()[:16])
 
-    def _map(self, name: str, length: int) -> np.ndarray:
+    def _map(self, name: str, length: int) -> Array:
         path = os.path.join(self.folder, name)
         try:
-            array = np.load(path, mmap_mode="r")
+            array = (
+                RemoteArray(path) if files.is_remote(path) else patiently(lambda: np.load(path, "r"), path)
+            )
+        except UserError:
+            raise
         except (OSError, ValueError, EOFError) as error:
             cause = getattr(error, "strerror", None) or "it is cut short or damaged"
             raise UserError(f"Cannot read {path}: {cause}. {_REMEDY}") from None
@@ -102,7 +114,8 @@ class TokenStore:
             raise UserError(
                 f"{path} does not hold the {length:,} integers that the manifest lists. {_REMEDY}"
             )
-        return np.asarray(array)  # A plain view of the map is several times quicker to slice.
+        # A plain view of a map is several times quicker to slice.
+        return array if isinstance(array, RemoteArray) else np.asarray(array)
 
 
 def find_store(path: str | os.PathLike[str]) -> TokenStore | None:
@@ -118,8 +131,6 @@ def find_store(path: str | os.PathLike[str]) -> TokenStore | None:
                 f"The store in {folder} is unfinished. Run its bert-recipe tokenize command again."
             )
         return None
-    if files.is_remote(folder):
-        raise UserError(f"Cannot map {folder}: a store is read from a local disk. Copy or mount it first.")
     try:
         refuse_later_format(folder, manifest["format_version"], FORMAT_VERSION)
         return TokenStore(folder, manifest)

@@ -47,18 +47,18 @@ class History:
 def read_history(run: str) -> History:
     """`run` is a log, or the folder that holds it."""
     path = _find_log(run)
-    history = History(os.path.normpath(run))
-    lines = files.read_text(path).split("\n")
+    history = History(run.rstrip("/") if files.is_remote(run) else os.path.normpath(run))
+    lines = files.decode(files.read_bytes(path), path).split("\n")  # A long run's log has no limit.
     for number, line in enumerate(lines, 1):
         if not line.startswith("DLLL "):
             continue
         try:
             _add(history, json.loads(line.removeprefix("DLLL ")))
-        except (ValueError, AttributeError, TypeError):
+        except (ValueError, AttributeError, TypeError, RecursionError):
             if number < len(lines):  # The last line may be in the middle of being written.
                 logger.warning("%s, line %d is damaged, and is left out.", path, number)
     results = os.path.join(os.path.dirname(path), "eval_results.txt")
-    if not history.evaluations and os.path.isfile(results):  # NVIDIA's recipe logs no held-out metrics.
+    if not history.evaluations and files.exists(results):  # NVIDIA's recipe logs no held-out metrics.
         metrics = dict(line.split(" = ", 1) for line in files.read_text(results).split("\n") if " = " in line)
         history.evaluations[int(metrics.get("global_step", max(history.updates, default=0)))] = metrics
     if not (history.updates or history.evaluations):
@@ -69,10 +69,10 @@ def read_history(run: str) -> History:
 
 
 def _find_log(run: str) -> str:
-    if not os.path.isdir(run):
+    if not files.is_folder(run):
         return run
     for name in ("bert_dllog.json", "dllog.json", "run/bert_dllog.json"):
-        if os.path.isfile(path := os.path.join(run, name)):
+        if files.exists(path := os.path.join(run, name)):
             return path
     raise UserError(f"{run} has no bert_dllog.json. Give a run's --output_dir, or the log itself.")
 

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from bert_recipe import files
 from bert_recipe.training.history import Curve, History
 
 _TITLES = (
@@ -38,7 +39,7 @@ def draw(histories: Sequence[History], file_format: str) -> bytes:
     if panels["Loss scale"].lines:
         panels["Loss scale"].set_yscale("log", base=2)
     # A dollar sign in a folder's name would start a formula.
-    names = [history.name.replace("$", r"\$") for history in histories]
+    names = [files.printable(history.name).replace("$", r"\$") for history in histories]
     handles = [Line2D([], [], color=f"C{number}", linewidth=3) for number in range(len(histories))]
     figure.legend(handles, names, loc="outside upper center", ncols=min(3, len(names)), frameon=False)
     picture = io.BytesIO()

@@ -2,20 +2,21 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import logging
 import os
 import re
 import shutil
-import socket
+import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-import tensorflow as tf
-
 from bert_recipe import files
 from bert_recipe.errors import UserError
 from bert_recipe.model import bundle
+from bert_recipe.retries import cause_of, patiently
+from bert_recipe.training.folders import open_folder
 
 logger = logging.getLogger(__name__)
 
@@ -23,50 +24,85 @@ Result = TypeVar("Result")
 
 
 class Storage:
-    """Used by the chief alone. A checkpoint exists from the moment its `.index` file does."""
+    """Used by the chief alone. A checkpoint exists from the moment its `.index` file does.
+
+    A job that only evaluates takes no lock, and may be reading the folder of a run that is still training.
+    """
 
     def __init__(self, folder: str, keep: int) -> None:
-        self._folder = Path(folder)
-        self._staging = self._folder / ".staging"
-        self._keep = keep
-        self._held = contextlib.ExitStack()
+        self._folder, self._keep = open_folder(folder), keep
+        self.is_locked = False
+        self.needs_checkpoint = False  # The folder was removed, and has had none since.
+        self.spare: Callable[[list[int]], int | None] = lambda _: None  # Picks one more of the steps to keep.
+        self.closing = contextlib.ExitStack()  # For whatever must end before the folder is released.
         self._damaged: list[int] = []
+        self._companions: dict[str, str] = {}
+        self._times_remade, self._mending = 0, threading.RLock()
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
         self._pending: concurrent.futures.Future[None] | None = None
 
     def prefix(self, step: int) -> str:
-        return bundle.prefix_for(str(self._folder), step)
+        return bundle.prefix_for(self._folder.path, step)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         """Lets a save in progress finish, then releases the folder."""
         self._writer.shutdown()
-        self._held.close()
+        bundle.drop_copy()
+        # An error that is on its way out says more than a second one from the same outage.
+        with contextlib.suppress(*[UserError] if kind else []), contextlib.closing(self._folder):
+            self.closing.close()
 
-    def lock(self) -> None:
-        lock_file = self._folder / ".lock"
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            holder = lock_file.read_text(errors="replace") if lock_file.exists() else ""
-            busy = f"Another job ({holder or 'a process'}) is using --output_dir={self._folder}."
-            self._held.enter_context(files.locked(lock_file, f"{busy} Stop it, or choose another folder."))
-            lock_file.write_text(f"process {os.getpid()} on {socket.gethostname()}")
-        except OSError as error:
-            raise UserError(f"Cannot write to --output_dir={self._folder}: {error.strerror}.") from None
+    def lock(self, *, inherit: bool = False) -> None:
+        """`inherit` is for a new chief of a running job, which takes the folder over from the one before."""
+        self._folder.lock(inherit=inherit)
+        self.is_locked = True
+        if steps := bundle.steps_among(files.names_in(str(self._folder.staging))):
+            logger.info("Finishing the upload of %s.", self.prefix(steps[-1]))
+            self._write(steps[-1], None, prune=False)
+
+    @functools.cached_property
+    def is_beside_live_run(self) -> bool:
+        return not self.is_locked and self._folder.is_taken()
+
+    def local_path(self, name: str = "") -> Path:
+        """Where to read and write a file of the folder, or to add files. It need not exist.
+
+        For a remote folder this is a copy, which is uploaded every minute and before each checkpoint.
+        """
+        return self._folder.fetch(name)
 
     def write_files(self, contents: Mapping[str, str]) -> None:
+        self.check()
+        self._companions |= contents
         for name, content in contents.items():
-            files.write_atomically(self._folder / name, content)
+            files.write_atomically(self._folder.workspace / name, content)
+        self._folder.flush()
+
+    def check(self) -> None:
+        """Raises if the folder has become another job's. If it was only removed, it is made again."""
+        if not self.is_locked:
+            return
+        with self._mending:
+            self._folder.check()
+            if self._times_remade != self._folder.times_remade:
+                logger.warning("%s was removed. It is made again, with a checkpoint.", self._folder.path)
+                self._times_remade, self.needs_checkpoint = self._folder.times_remade, True
+                self._restore_companions()
 
     def load_newest(self, load: Callable[[bundle.Bundle], Result]) -> Result | None:
         """Calls `load` on the newest checkpoint that can be read whole. None if the folder has none."""
         faults = []
-        for step in sorted({*bundle.saved_steps(str(self._folder)), *self._listed_steps()}, reverse=True):
+        for step in self._steps_to_try():
             try:
-                result = load(bundle.Bundle(self.prefix(step)))
-            except bundle.DamagedCheckpoint as error:
+                result = load(self._open(step))
+            except UserError as error:
+                if not self.is_locked and step not in self._steps_to_try():  # A live run has pruned it.
+                    return self.load_newest(load)
+                if not isinstance(error, bundle.DamagedCheckpoint):
+                    raise
                 faults.append(str(error))
                 self._damaged.append(step)
                 continue
@@ -75,22 +111,26 @@ class Storage:
             return result
         if faults:
             raise UserError(
-                f"No checkpoint in {self._folder} loads, and nothing has been deleted. {' '.join(faults)} "
-                "Restore one, or choose another --output_dir to start afresh."
+                f"No checkpoint in {self._folder.path} loads, and nothing has been deleted. "
+                f"{' '.join(faults)} Restore one, or choose another --output_dir to start afresh."
             )
         return None
 
     def set_aside_damaged(self) -> None:
         """Renames what `load_newest` could not read, so that it never counts as one of the kept."""
+        if not self._damaged:
+            return
+        names = files.names_in(self._folder.path)
         for step in self._damaged:
-            for path in self._files(step):
-                path.replace(path.with_name(f"damaged-{path.name}"))
-        if self._damaged:
-            self._write_state(bundle.saved_steps(str(self._folder)))
+            for name in _files_of(step, names):
+                self._folder.rename(name, f"damaged-{name}")
+        self._write_state(bundle.saved_steps(self._folder.path))
 
     def save(self, step: int, snapshot: Callable[[], Mapping[str, Any]], *, prune: bool = True) -> str:
         """Returns the prefix once `snapshot` has been taken. At most one snapshot is held at a time."""
         self.wait()
+        bundle.drop_copy()
+        self.needs_checkpoint = False
         self._pending = self._writer.submit(self._write, step, snapshot(), prune)
         return self.prefix(step)
 
@@ -101,49 +141,93 @@ class Storage:
             pending.result()
 
     def failure(self) -> str | None:
-        """Why the last save failed, if it has. This does not wait for one that is in progress."""
+        """Why this job cannot go on saving, if so. This does not wait for a save that is in progress."""
+        try:
+            self.check()
+        except UserError as loss:
+            return str(loss)
         error = self._pending.exception() if self._pending and self._pending.done() else None
         return str(error) if error else None
 
-    def _write(self, step: int, tensors: Mapping[str, Any], prune: bool) -> None:
+    def _open(self, step: int) -> bundle.Bundle:
+        if not self.is_locked and self._folder.is_taken():  # That job may prune it before it is loaded.
+            bundle.hold_copy(self.prefix(step))
+        return bundle.Bundle(self.prefix(step))
+
+    def _write(self, step: int, tensors: Mapping[str, Any] | None, prune: bool) -> None:
+        """Without `tensors`, the checkpoint has been staged already."""
         try:
-            shutil.rmtree(self._staging, ignore_errors=True)
-            self._staging.mkdir()
-            bundle.write_bundle(bundle.prefix_for(str(self._staging), step), tensors)
-            for path in sorted(self._staging.iterdir(), key=lambda path: path.suffix == ".index"):
-                files.sync(path)
-                path.replace(self._folder / path.name)
-                files.sync(self._folder)
-            self._prune(self._keep if prune else 0)
-        except (OSError, tf.errors.OpError) as error:
-            cause = error.strerror if isinstance(error, OSError) else error.message.rpartition("; ")[2]
+            while not self._attempt(step, tensors, prune):
+                pass
+        except (OSError, UserError) as error:
+            remedy = self._folder.abandon_staging()
+            self._folder.check() if self.is_locked else None
             raise UserError(
-                f"Cannot write the checkpoint {self.prefix(step)}: {(cause or '').partition(' [Op')[0]}. "
-                "Earlier checkpoints are whole. Make room or mend the disk, and rerun to resume."
+                f"Cannot write the checkpoint {self.prefix(step)}: {cause_of(error)}. "
+                f"Earlier checkpoints are whole. {remedy}"
             ) from None
-        finally:
-            shutil.rmtree(self._staging, ignore_errors=True)
+
+    def _attempt(self, step: int, tensors: Mapping[str, Any] | None, prune: bool) -> bool:
+        """False if the folder was removed meanwhile, and with it some of the checkpoint."""
+        self.check()
+        before = self._folder.times_remade
+        try:
+            patiently(lambda: self._commit(step, tensors), self.prefix(step))
+            self._prune(self._keep if prune else 0)
+        except OSError:
+            self.check()
+            if before == self._folder.times_remade:
+                raise
+        return before == self._folder.times_remade or tensors is None
+
+    def _commit(self, step: int, tensors: Mapping[str, Any] | None) -> None:
+        staging = self._folder.staging
+        if tensors is not None:
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir(parents=True)
+            bundle.write_bundle(bundle.prefix_for(str(staging), step), tensors)
+        self._restore_companions()
+        self._folder.flush()  # So that the log reaches as far as any checkpoint.
+        for name in _files_of(step, os.listdir(staging)):
+            self._folder.deliver(staging / name)
+        shutil.rmtree(staging, ignore_errors=True)
+
+    def _restore_companions(self) -> None:
+        with self._mending:
+            for name, content in list(self._companions.items()):
+                if not (path := self._folder.workspace / name).exists():
+                    files.write_atomically(path, content)
 
     def _prune(self, keep: int) -> None:
-        steps = bundle.saved_steps(str(self._folder))
-        kept = steps[-keep:] if keep else steps
+        names = files.names_in(self._folder.path)
+        if not (steps := bundle.steps_among(names)):
+            return
+        kept = sorted({*steps[-keep:], self.spare(steps) or steps[-1]})
         self._write_state(kept)
-        for step in set(steps) - set(kept):
-            # The index goes last, so that a prune cut short is finished by the next one.
-            for path in sorted(self._files(step), key=lambda path: path.suffix == ".index"):
-                path.unlink()
-
-    def _files(self, step: int) -> list[Path]:
-        return list(self._folder.glob(f"model.ckpt-{step}.*"))
+        # Data without an index is what a kill in the middle of a save leaves.
+        begun = {int(match[1]) for name in names if (match := re.match(r"model\.ckpt-(\d+)\.data-", name))}
+        for step in {*steps, *begun}.difference(kept) if keep else ():
+            for name in _files_of(step, names) if step < steps[-1] else ():
+                self._folder.remove(name)
 
     def _write_state(self, steps: list[int]) -> None:
         """The file that `tf.train.latest_checkpoint` reads. Relative paths let the folder move."""
         lines = [f'model_checkpoint_path: "model.ckpt-{steps[-1]}"']
         lines += [f'all_model_checkpoint_paths: "model.ckpt-{step}"' for step in steps]
-        files.write_atomically(self._folder / "checkpoint", "\n".join(lines) + "\n")
+        files.write_atomically(os.path.join(self._folder.path, "checkpoint"), "\n".join(lines) + "\n")
 
-    def _listed_steps(self) -> list[int]:
-        """Checkpoints that were whole once. One that has lost its index is damaged, not absent."""
-        state = self._folder / "checkpoint"
-        listed = re.findall(rb'model\.ckpt-(\d+)"', files.read_bytes(state)) if state.is_file() else []
-        return [step for step in map(int, listed) if self._files(step)]
+    def _steps_to_try(self) -> list[int]:
+        """Newest first. One that `checkpoint` lists but that has lost its index is damaged, not absent."""
+        names = files.names_in(self._folder.path)
+        state = os.path.join(self._folder.path, "checkpoint")
+        text = files.read_bytes(state) if "checkpoint" in names and not files.is_folder(state) else b""
+        listed = (
+            step for step in map(int, re.findall(rb'model\.ckpt-(\d+)"', text)) if _files_of(step, names)
+        )
+        return sorted({*bundle.steps_among(names), *listed}, reverse=True)
+
+
+def _files_of(step: int, names: list[str]) -> list[str]:
+    """The index comes last: it completes a save, and a prune cut short before it is finished by the next."""
+    own = (name for name in names if name.startswith(f"model.ckpt-{step}."))
+    return sorted(own, key=lambda name: name.endswith(".index"))

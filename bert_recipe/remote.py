@@ -1,0 +1,196 @@
+"""Objects at a URL such as `s3://bucket/run`, through fsspec.
+
+Every call outlasts a short outage, and reports any other failure as a UserError. No name is taken for a
+pattern or for a chain of URLs, as it would be by `fsspec.open`.
+"""
+
+import contextlib
+import functools
+import io
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from bert_recipe.errors import UserError, without_credentials
+from bert_recipe.retries import cause_of, patiently
+
+Result = TypeVar("Result")
+
+# Records are read in short stretches. The read-ahead grows only while a reader keeps going.
+_FIRST_READ_BYTES, _LONGEST_READ_BYTES = 1 << 18, 1 << 24
+
+
+def refuse_credentials(url: str) -> None:
+    """A path is printed, stored with its run, and visible in the list of processes."""
+    if without_credentials(url) != url:
+        raise UserError(
+            f"{url} has credentials in it. Give them where the storage's library looks for them, such as "
+            "in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or in fsspec's configuration."
+        )
+
+
+def file_system(url: str) -> Any:
+    refuse_credentials(url)
+    return _connect("/".join(url.partition("::")[0].split("/")[:3]), os.getpid())
+
+
+@functools.cache
+def _connect(root: str, _process: int) -> Any:
+    """One client serves all threads. It keeps no listings, because others change what is stored."""
+    import fsspec  # Slow to import, and most runs never need it.
+
+    try:
+        return fsspec.url_to_fs(root, use_listings_cache=False, skip_instance_cache=True)[0]
+    except ImportError as error:
+        scheme = root.partition("://")[0]
+        package = "bert-recipe[s3]" if scheme in ("s3", "s3a") else f"fsspec[{scheme}]"
+        raise UserError(f"Cannot reach {root}: {cause_of(error)}. Run: pip install '{package}'") from None
+
+
+@contextlib.contextmanager
+def reporting(verb: str, url: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # Each back end has its own kinds of error.
+        raise UserError(f"Cannot {verb} {url}: {cause_of(error)}.") from None
+
+
+def call(verb: str, url: str, action: Callable[[Any], Result]) -> Result:
+    """`action` gets the file system. It must be safe to repeat."""
+    with reporting(verb, url):
+        return patiently(lambda: action(file_system(url)), url)
+
+
+def details(url: str) -> dict[str, Any] | None:
+    """Among them are `size` and `type`. fsspec's own `exists` may take an outage for an absence."""
+
+    def look(system: Any) -> dict[str, Any] | None:
+        with contextlib.suppress(FileNotFoundError):
+            return system.info(url)
+        return None
+
+    return call("read", url, look)
+
+
+def list_names(system: Any, folder: str) -> list[str]:
+    """A single attempt at `names`."""
+    try:
+        paths = system.ls(folder, detail=False)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    itself = system._strip_protocol(folder).rstrip("/")
+    return sorted({os.path.basename(path.rstrip("/")) for path in paths if path.rstrip("/") != itself})
+
+
+def names(folder: str) -> list[str]:
+    return call("read", folder, lambda system: list_names(system, folder))
+
+
+def read_ranges(url: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+    """The bytes from each start to its stop, which are all asked for at once."""
+
+    def read(system: Any) -> list[bytes]:
+        starts, stops = map(list, zip(*spans, strict=True))
+        parts = system.cat_ranges([url] * len(spans), starts, stops, on_error="return")
+        for part, (start, stop) in zip(parts, spans, strict=True):
+            if isinstance(part, Exception):
+                raise part
+            if len(part) != stop - start:
+                raise UserError(f"{url} has changed while it was being read. Restore it.")
+        return parts
+
+    return call("read", url, read)
+
+
+def make_room(system: Any, url: str) -> None:
+    """Object stores, whose clients are the asynchronous ones, have no folders and would make a bucket."""
+    if not system.async_impl:
+        system.makedirs(os.path.dirname(url), exist_ok=True)
+
+
+def write(url: str, content: bytes) -> None:
+    call("write", url, lambda system: make_room(system, url) or system.pipe_file(url, content))
+
+
+def upload(path: Path, url: str, on_progress: Callable[[], object] = lambda: None) -> None:
+    """In an object store, nothing appears unless all of it does. `on_progress` may raise to give up."""
+
+    def put(system: Any) -> None:
+        on_progress()
+        make_room(system, url)
+        system.put_file(str(path), url, callback=_listener(on_progress))
+
+    call("write", url, put)
+
+
+def download(url: str, path: Path, on_progress: Callable[[], object] = lambda: None) -> None:
+    call("download", url, lambda system: system.get_file(url, str(path), callback=_listener(on_progress)))
+
+
+def remove(url: str) -> None:
+    def delete(system: Any) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            system.rm_file(url)
+
+    call("remove", url, delete)
+
+
+def rename(url: str, target: str) -> None:
+    call("rename", url, lambda system: system.cp_file(url, target))
+    remove(url)
+
+
+def _listener(on_progress: Callable[[], object]) -> Any:
+    import fsspec
+
+    return fsspec.Callback(hooks={"progress": lambda *_, **__: on_progress()})
+
+
+class RangedFile(io.RawIOBase):
+    """Reads an object by ranges, and holds only the last of them."""
+
+    def __init__(self, url: str) -> None:
+        self.name, self._position = url, 0
+        self._start, self._held = 0, b""
+        self._size: int | None = None  # Asking for it would double the requests for a short stretch.
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if whence == os.SEEK_END:
+            offset += call("read", self.name, lambda system: system.size(self.name))
+        self._position = offset + (self._position if whence == os.SEEK_CUR else 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if not 0 <= self._position - self._start < len(self._held):
+            goes_on = self._position == self._start + len(self._held)
+            length = min(max(_FIRST_READ_BYTES, 2 * len(self._held) * goes_on), _LONGEST_READ_BYTES)
+            self._held = call("read", self.name, lambda system: self._fetch(system, length))
+            self._start = self._position
+        part = memoryview(self._held)[self._position - self._start :][: len(buffer)]
+        buffer[: len(part)] = part
+        self._position += len(part)
+        return len(part)
+
+    def _fetch(self, system: Any, length: int) -> bytes:
+        if self._size is not None and self._position >= self._size:
+            return b""
+        try:
+            content = system.cat_file(self.name, start=self._position, end=self._position + length)
+        except Exception:
+            if self._position < system.size(self.name):  # Stores refuse a range that starts at the end.
+                raise
+            content = b""
+        if len(content) > length:
+            raise UserError(f"The server of {self.name} does not send ranges. Copy the file here.")
+        if len(content) < length:
+            self._size = self._position + len(content)
+        return content

@@ -1,0 +1,79 @@
+"""Compares a run's evaluations, to keep the best checkpoint and to stop when they no longer improve."""
+
+import logging
+import math
+from collections.abc import Mapping
+
+from bert_recipe import files
+from bert_recipe.distributed.world import World
+from bert_recipe.errors import UserError, suggestion
+from bert_recipe.model.scores import SCORES_NAME, Scores
+from bert_recipe.plurals import counted
+from bert_recipe.training.storage import Storage
+from bert_recipe.training.watch_settings import WatchSettings
+
+logger = logging.getLogger(__name__)
+
+_LOSSES = ("loss", "eval_loss")
+
+
+class Selection:
+    """All ranks make it together, and call `judge` together. The chief keeps the scores in the folder."""
+
+    def __init__(self, settings: WatchSettings, world: World, storage: Storage, step: int) -> None:
+        """`step` is where training goes on from."""
+        self._settings, self._world, self._storage = settings, world, storage
+        self._scores = Scores()
+        if settings.chooses:
+            self._scores = Scores.parse(world.on_chief(lambda: self._restore(step)), SCORES_NAME)
+        if settings.keep_best_checkpoint:
+            storage.spare = lambda steps: self._scores.best(steps)
+
+    @property
+    def has_stalled(self) -> bool:
+        """Whether the run should stop early. A rerun with the same patience finds the same."""
+        patience, threshold = self._settings.early_stopping_patience, self._settings.early_stopping_threshold
+        return bool(patience and self._scores.evaluations_without_gain(threshold) >= patience)
+
+    def lacks(self, step: int) -> bool:
+        """Whether an evaluation that was due at this step has still to be judged."""
+        return self._settings.chooses and step > 0 and step not in self._scores.by_step
+
+    def judge(self, step: int, metrics: Mapping[str, float]) -> bool:
+        """Takes note of an evaluation. Returns whether this step needs a checkpoint."""
+        if not self.lacks(step):
+            return False
+        scores = self._scores
+        scores.metric, scores.by_step[step] = self._world.on_chief(lambda: self._score(metrics))
+        self._world.on_chief(lambda: self._store(step))
+        if self.has_stalled:
+            count = counted(self._settings.early_stopping_patience or 0, "evaluation")
+            logger.info("Stopping early at step %d: %s has not improved in %s.", step, scores.metric, count)
+        return self._settings.keep_best_checkpoint and scores.best() == step
+
+    def _score(self, metrics: Mapping[str, float]) -> tuple[str, float | None]:
+        name = self._settings.best_metric or next(filter(metrics.__contains__, _LOSSES), _LOSSES[0])
+        if name not in metrics:
+            raise UserError(
+                f"The evaluation has no {name}.{suggestion(name, metrics)} "
+                f"Pass --best_metric with one of: {', '.join(metrics)}."
+            )
+        return name, float(metrics[name]) if math.isfinite(metrics[name]) else None
+
+    def _restore(self, step: int) -> str:
+        """Forgets what came after `step`, because the run does that again."""
+        scores = self._scores = Scores.read(str(self._storage.local_path(SCORES_NAME)))
+        scores.by_step = {earlier: score for earlier, score in scores.by_step.items() if earlier <= step}
+        wanted = self._settings.best_metric
+        if scores.by_step and scores.metric not in ([wanted] if wanted else _LOSSES):
+            raise UserError(
+                f"The run's evaluations so far were compared by {scores.metric}. "
+                f"Pass --best_metric={scores.metric}, or remove its {SCORES_NAME} to forget them."
+            )
+        self._store(step)
+        return scores.to_json_string()
+
+    def _store(self, step: int) -> None:
+        self._scores.stopped_at = step if self.has_stalled else None
+        self._storage.check()
+        files.write_atomically(self._storage.local_path(SCORES_NAME), self._scores.to_json_string())
