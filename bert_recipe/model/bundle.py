@@ -1,7 +1,9 @@
 """Name-based TensorFlow checkpoints: `<prefix>.index` and its data files."""
 
+import atexit
 import contextlib
 import errno
+import functools
 import os
 import re
 import tempfile
@@ -80,6 +82,18 @@ def hold_copy(prefix: str) -> _Copy:
 
 def drop_copy() -> None:
     _last_copy.clear()
+
+
+def local_file(path: str) -> str:
+    """`path` if it is local, and else a download of it, which lasts as long as this process."""
+    return _download(path, str(files.version(path))) if files.is_remote(path) else path
+
+
+@functools.cache
+def _download(url: str, _version: str) -> str:
+    atexit.register((folder := plainly_named_folder()).cleanup)
+    _copy_file(url, target := Path(folder.name, os.path.basename(url)))
+    return str(target)
 
 
 def _version(prefix: str) -> list[Any] | None:

@@ -12,7 +12,8 @@ from bert_recipe.model.sources.base import CheckpointSource, Source
 
 _CHECKPOINT_SUFFIX = re.compile(r"\.(index|meta|data-\d+-of-\d+)?$")  # Tab completion stops at the dot.
 _OTHER_FORMATS = {
-    r".*\.(bin|pt|pth|pkl|ckpt|h5|msgpack)": huggingface.CONVERSION_ADVICE,
+    r".*\.(bin|pt|pth|safetensors)": "If it holds the weights, name that file.",
+    r".*\.(pkl|ckpt|h5|msgpack)": "Load the model in transformers, and call save_pretrained to convert it.",
     r".*\.(zip|tar|tgz|gz)": "Unpack it, and name its folder.",
     r"saved_model\.pb": "A SavedModel is for serving. Name the checkpoint that it was made from.",
 }
@@ -28,9 +29,9 @@ def locate(name: str) -> Source:
             return CheckpointSource(prefix)
     folder, filename = os.path.split(path)
     if files.exists(path):
-        if filename.endswith(".safetensors"):
+        if filename.endswith(huggingface.WEIGHTS_ENDINGS):
             is_shard = re.search(r"-\d+-of-\d+\.", filename)
-            return huggingface.SafetensorsSource(path, folder, None if is_shard else filename)
+            return huggingface.HuggingFaceSource(path, folder, None if is_shard else filename)
         raise UserError(f"{path} is not in a format that can be loaded. {_advice(filename) or _ACCEPTED}")
     if hub.looks_like_model_name(path):
         return huggingface.HubSource(path)
@@ -45,8 +46,8 @@ def _in_folder(folder: str) -> Source | None:
         steps = sorted({*steps, *_step_that_lost_its_index(folder)})
         earlier = bundle.prefix_for(folder, steps[-2]) if len(steps) > 1 else None
         return CheckpointSource(bundle.prefix_for(folder, steps[-1]), earlier)
-    if {huggingface.WEIGHTS_NAME, huggingface.SHARD_INDEX_NAME}.intersection(bundle.names_in(folder)):
-        return huggingface.SafetensorsSource(folder, folder)
+    if set(huggingface.WEIGHTS_NAMES).intersection(bundle.names_in(folder)):
+        return huggingface.HuggingFaceSource(folder, folder)
     prefixes = _prefixes(folder)
     return CheckpointSource(os.path.join(folder, prefixes[0])) if len(prefixes) == 1 else None
 
