@@ -46,6 +46,7 @@ from bert_recipe.training.config import (
     TrainConfig,
 )
 from bert_recipe.training.task import Outputs, Predict, Task
+from bert_recipe.training.watch_settings import WatchSettings
 
 __version__ = "0.2.0"
 __all__ = [
@@ -83,6 +84,7 @@ __all__ = [
     "Update",
     "UserError",
     "VocabConfig",
+    "WatchSettings",
     "__version__",
     "build_vocab",
     "create_pretraining_data",

@@ -20,7 +20,8 @@ PUBLIC = {
     "DataSettings Example ExportConfig FeaturesConfig FillMaskConfig ListDataset LogSettings "
     "NerConfig OptimizerSettings Outputs PrecisionSettings Predict PretrainConfig "
     "RankSettings RecordSettings RecordsConfig Result ScheduleSettings SpeedSettings "
-    "SquadConfig TableSettings Task TokenizeConfig TrainConfig Update UserError VocabConfig __version__ "
+    "SquadConfig TableSettings Task TokenizeConfig TrainConfig Update UserError VocabConfig "
+    "WatchSettings __version__ "
     "build_vocab create_pretraining_data export extract_features fill_mask fine_tune pretrain "
     "tokenize train",
     "bert_recipe.data.batch": "Batch",

@@ -20,6 +20,7 @@ class Update:
     seconds: float
     seconds_waited: float  # For input.
     request_stop: Callable[[], None]  # Called on any rank, it makes all ranks save this update and return.
+    flops: float = 0.0  # What the global batch needed, forward and backward. 0 if that is not known.
 
 
 class Result(NamedTuple):

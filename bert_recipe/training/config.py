@@ -8,6 +8,7 @@ from bert_recipe.data.batch import MAX_SHAPES
 from bert_recipe.errors import UserError
 from bert_recipe.settings import Settings, model_config, path, setting
 from bert_recipe.training.ramps import Ramp, parse_ramp
+from bert_recipe.training.watch_settings import WatchSettings
 
 
 def _scale(value: str | float) -> float:
@@ -309,6 +310,7 @@ class TrainConfig(Settings):
     speed: SpeedSettings = SpeedSettings()
     checkpoints: CheckpointSettings = CheckpointSettings()
     logs: LogSettings = LogSettings()
+    watch: WatchSettings = WatchSettings()
 
     @property
     def folder(self) -> str:
@@ -329,12 +331,9 @@ class TrainConfig(Settings):
 
     def with_work_settled(self, *, can_evaluate: bool, predicts: bool = False) -> Self:
         """A copy in which `do_train` and `do_eval` are true or false, as the data at hand allows."""
-        for name, place in (("output_dir", self.folder), ("dllog_path", self.logs.dllog_path)):
-            if place and files.is_remote(place):
-                raise UserError(
-                    f"--{name}={place} must be a local or mounted path: safe checkpoints need locks and "
-                    "atomic renames. Inputs may be remote."
-                )
+        if self.folder and files.is_remote(log := self.logs.dllog_path or ""):
+            raise UserError(f"--dllog_path={log} must be local. Drop it, and the log goes to --output_dir.")
+        self.watch.check(self.logs.eval_every_steps)
         if self.optimizer.decay_power is not None and self.schedule.schedule != "polynomial":
             raise UserError(f"--decay_power does not apply to --schedule={self.schedule.schedule}. Drop it.")
         do_train = not (self.do_eval or predicts) if self.do_train is None else self.do_train

@@ -1,13 +1,13 @@
 """The chief's callbacks: the log files, progress for a person, and the profiler."""
 
 import datetime
+import itertools
 import json
 import logging
 import os
-import socket
-import statistics
 import sys
 import time
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,14 @@ from rich.console import Console
 from bert_recipe import files
 from bert_recipe.distributed import launcher
 from bert_recipe.errors import UserError
+from bert_recipe.model.bundle import plainly_named_folder
+from bert_recipe.retries import patiently
 from bert_recipe.training.callbacks import Callback, Update
 from bert_recipe.training.config import TrainConfig
+from bert_recipe.training.entries import Entries, log_folder
 from bert_recipe.training.plan import Plan
+from bert_recipe.training.storage import Storage
+from bert_recipe.training.trackers import start_trackers
 
 logger = logging.getLogger(__name__)
 
@@ -37,31 +42,35 @@ _METADATA = {
 }
 
 
+def chief_callbacks(config: TrainConfig, storage: Storage) -> list[Callback]:
+    """Those that hold something open are closed with `storage`."""
+    callbacks: list[Callback] = [RunLog(config, storage), *start_trackers(config, storage)]
+    if span := config.logs.profile_steps:
+        callbacks.append(Profiler(storage.local_path(), span[0], span[-1]))
+    return callbacks
+
+
 class RunLog(Callback):
-    """Appends to a DLLogger file and to TensorBoard's events, and shows progress.
+    """Appends to a DLLogger file, and shows progress.
 
     As in NVIDIA's recipe, an entry with a number for its `step` is an update, and any other has `[]`.
     """
 
-    def __init__(self, config: TrainConfig) -> None:
-        self._config, self._started = config, time.time()
-        self._path = Path(config.logs.dllog_path or os.path.join(config.folder, LOG_NAME))
-        self._events: tf.io.TFRecordWriter | None = None
+    def __init__(self, config: TrainConfig, storage: Storage) -> None:
+        self._config, self._storage, self._started = config, storage, time.time()
+        self._entries = Entries(config)
+        self._path: Path | None = None
         self._progress: Progress | None = None
-        self._recent: list[Update] = []  # Since the last entry.
         self._last_loss: float | None = None
         # Totals from the second batch on, because the first pays for the compilation.
         self._batches, self._examples, self._seconds, self._seconds_waited = -1, 0, 0.0, 0.0
-        self._drop_cut_line()
-        for metric, metadata in _METADATA.items():
-            self._line(type="METADATA", metric=metric, metadata=metadata)
+        if storage.is_locked:
+            self._open(config.logs.dllog_path or storage.local_path(LOG_NAME))
 
     def on_start(self, plan: Plan, step: int) -> None:
-        self._plan = plan
+        self._entries.start(plan)
         start = {"log_format_version": FORMAT_VERSION, "first_step": step + 1}
         self._line(type="LOG", step=[], data=start | {"precision": self._config.precision.mode} | vars(plan))
-        # Tells TensorBoard to forget what an interrupted run wrote beyond its checkpoint.
-        self._event(step=step + 1, session_log=tf.compat.v1.SessionLog(status=tf.compat.v1.SessionLog.START))
         if self._config.logs.report_loss:
             self._progress = Progress(step, plan)
 
@@ -74,31 +83,20 @@ class RunLog(Callback):
         )
 
     def on_update(self, update: Update) -> None:
-        self._count(update)
-        if update.step % self._config.logs.display_loss_steps and update.step not in (1, self._plan.steps):
-            return
-        recent, self._recent, data = self._recent, [], dict[str, Any](update.metrics)
-        seconds, scale = sum(one.seconds for one in recent), int(data.pop("loss_scale"))
-        self._last_loss = statistics.fmean(one.metrics["total_loss"] for one in recent if one.applied)
-        data |= {"loss_scaler": scale} if self._config.precision.scales_loss else {}
-        data |= {
-            "throughput_train": sum(one.batch_size for one in recent) / seconds,
-            "avg_loss_step": self._last_loss,
-            "learning_rate": f"{data['learning_rate']:.8g}",
-            "tokens_per_second": sum(one.tokens for one in recent) / seconds,
-        }
-        self._line(type="LOG", step=update.step, data=data)
-        self._scalars(update.step, data)
-        if self._progress:
-            self._progress.show(update.step, data)
+        if data := self._count(update):
+            self._last_loss = data["avg_loss_step"]
+            self._line(type="LOG", step=update.step, data=data)
+            if self._progress:
+                self._progress.show(update.step, data)
 
     def on_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
+        if not self._path:
+            self._open(self._visitors_log(step))
         self._line(type="LOG", step=[], data={"global_step": step, **metrics})
-        self._scalars(step, {f"eval/{name}": value for name, value in metrics.items()})
         scores = {name: value for name, value in metrics.items() if name != "throughput_val"}
         results = {"global_step": str(step)} | {name: f"{value:.8g}" for name, value in scores.items()}
-        lines = (f"{name} = {value}\n" for name, value in sorted(results.items()))
-        files.write_atomically(os.path.join(self._config.folder, "eval_results.txt"), "".join(lines))
+        text = "".join(f"{name} = {value}\n" for name, value in sorted(results.items()))
+        files.write_atomically(self._storage.local_path() / "eval_results.txt", os.fsencode(text))
         shown = "  ".join(f"{name} {value:.4f}" for name, value in scores.items())
         logger.info("Evaluation at step %d: %s", step, shown)
 
@@ -112,49 +110,61 @@ class RunLog(Callback):
         if self._last_loss is not None:
             self._line(type="LOG", step=[], data={"total_loss": self._last_loss})
 
-    def _count(self, update: Update) -> None:
-        self._recent.append(update)
+    def _count(self, update: Update) -> dict[str, Any] | None:
         self._batches += 1
         if self._batches:
             self._examples += update.batch_size
             self._seconds += update.seconds
             self._seconds_waited += update.seconds_waited
+        return self._entries.add(update)
+
+    def _visitors_log(self, step: int) -> str | Path:
+        """A job that only evaluates adds to the run's log, unless the run is still writing that itself."""
+        chosen = self._config.logs.dllog_path
+        if not (folder := log_folder(self._storage)):
+            return chosen or self._storage.local_path(LOG_NAME)
+        if chosen and not os.path.exists(chosen):
+            return chosen
+        name = f"{folder}/bert_dllog-{step}.json"
+        logger.info("The run is still training, so this job logs to %s in its folder.", name)
+        return self._storage.local_path(name)
+
+    def _open(self, path: str | Path) -> None:
+        self._path = Path(path)
+        with files.writing(path):
+            patiently(lambda: _drop_cut_line(Path(path)), path)
+        for metric, metadata in _METADATA.items():
+            self._line(type="METADATA", metric=metric, metadata=metadata)
 
     def _line(self, **entry: Any) -> None:
         now = datetime.datetime.now(datetime.UTC)
         elapsed = f"{now.timestamp() - self._started:.6f}"
         stamped = {"timestamp": str(now.timestamp()), "datetime": str(now), "elapsedtime": elapsed, **entry}
-        try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.open("a") as file:
+        path, attempts = self._path, itertools.count()
+        assert path
+
+        def append() -> None:
+            if next(attempts):
+                _drop_cut_line(path)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("a") as file:
                 file.write(f"DLLL {json.dumps(stamped, default=str)}\n")
-        except OSError as error:
-            raise UserError(f"Cannot write {self._path}: {error.strerror}. Rerun to resume.") from None
 
-    def _scalars(self, step: int, data: Mapping[str, Any]) -> None:
-        values = [{"tag": name, "simple_value": float(value)} for name, value in data.items()]
-        self._event(step=step, summary=tf.compat.v1.Summary(value=values))
-
-    def _event(self, **fields: Any) -> None:
+        self._storage.check()
         try:
-            if not self._events:
-                name = f"events.out.tfevents.{self._started:.6f}.{socket.gethostname()}.{os.getpid()}"
-                os.makedirs(self._config.folder, exist_ok=True)
-                self._events = tf.io.TFRecordWriter(os.fsencode(os.path.join(self._config.folder, name)))
-                self._event(file_version="brain.Event:2")
-            self._events.write(tf.compat.v1.Event(wall_time=time.time(), **fields).SerializeToString())
-            self._events.flush()
-        except (OSError, tf.errors.OpError) as error:
-            raise UserError(f"Cannot write TensorBoard's events: {error}. Rerun to resume.") from None
+            patiently(append, path)
+        except OSError as error:
+            raise UserError(f"Cannot write {path}: {error.strerror}. Rerun to resume.") from None
 
-    def _drop_cut_line(self) -> None:
-        """A full disk or a kill can leave half a line, which would break every reader of the file."""
-        if self._path.is_file() and os.access(self._path, os.W_OK):
-            with self._path.open("rb+") as file:
-                start = file.seek(max(0, self._path.stat().st_size - (1 << 16)))
-                whole, newline, rest = file.read().rpartition(b"\n")
-                if rest and rest[:5] == b"DLLL "[: len(rest)]:
-                    file.truncate(start + len(whole + newline))
+
+def _drop_cut_line(path: Path) -> None:
+    """A full disk or a kill can leave half a line, which would break every reader of the file."""
+    if path.is_file() and os.access(path, os.W_OK):
+        with path.open("rb+") as file:
+            start = file.seek(max(0, path.stat().st_size - (1 << 16)))
+            whole, newline, rest = file.read().rpartition(b"\n")
+            if rest and rest[:5] == b"DLLL "[: len(rest)]:
+                file.truncate(start + len(whole + newline))
 
 
 class Progress:
@@ -174,7 +184,8 @@ class Progress:
         left = datetime.timedelta(seconds=round((steps - step) * self._plan.global_batch_size / speed))
         scale = f"scale {data['loss_scaler']}  " if "loss_scaler" in data else ""
         text = f"loss {data['avg_loss_step']:.4f}  {scale}skips {data['skipped_updates']}"
-        text += f"  {speed:,.1f} seq/s  {left} left"
+        share = f"{data['share_of_peak']:.0%} of peak  " if "share_of_peak" in data else ""
+        text += f"  {speed:,.1f} seq/s  {share}{left} left"
         if self._bar:
             self._bar.update(self._task, completed=step, description=text)
         else:
@@ -188,8 +199,12 @@ class Progress:
 class Profiler(Callback):
     """Writes a TensorBoard profile of the updates from `first` to `last`."""
 
-    def __init__(self, folder: str, first: int, last: int) -> None:
-        self._folder, self._steps, self._is_running = folder, range(first, last + 1), False
+    def __init__(self, folder: Path, first: int, last: int) -> None:
+        self._steps, self._is_running = range(first, last + 1), False
+        links = plainly_named_folder()  # The profiler takes only names that are UTF-8.
+        weakref.finalize(self, links.cleanup)
+        self._folder = f"{links.name}/run"
+        os.symlink(folder.resolve(), self._folder)
 
     def on_start(self, plan: Plan, step: int) -> None:
         self._set_running(step + 1 in self._steps)

@@ -17,8 +17,8 @@ from bert_recipe.distributed.world import World, horovod_environment, join, lost
 from bert_recipe.errors import UserError
 from bert_recipe.training import heap
 from bert_recipe.training.config import TrainConfig
+from bert_recipe.training.stop_file import StopFile
 
-STOP_FILE = "STOP"
 # XLA times its fused kernels in each process, so two ranks could pick ones that round differently.
 _SAME_KERNELS_ON_ALL_RANKS = "--xla_gpu_experimental_enable_fusion_autotuner=false"
 
@@ -39,10 +39,7 @@ class Runtime:
         self.watch_for_stop_file(config.folder)
 
     def watch_for_stop_file(self, folder: str) -> None:
-        self._stop_file = os.path.join(folder, STOP_FILE)
-        self._leftover = (
-            self._stop_file_version()
-        )  # A file that is there already was meant for an earlier job.
+        self._stop_file = StopFile(folder)
 
     def request_stop(self, reason: str = "a callback") -> None:
         self._reasons.append(reason)
@@ -56,9 +53,7 @@ class Runtime:
         return {name: [ballot[name] for ballot in ballots] for name in values}
 
     def remove_stop_file(self, *, only_if_left_over: bool = False) -> None:
-        if not only_if_left_over or self._stop_file_version() == self._leftover:
-            with contextlib.suppress(OSError):
-                os.remove(self._stop_file)
+        self._stop_file.remove(only_if_left_over=only_if_left_over)
 
     @contextlib.contextmanager
     def stopping_on(self, *signals: signal.Signals) -> Iterator[None]:
@@ -78,14 +73,7 @@ class Runtime:
             return self._reasons[0]
         if self._deadline is not None and time.monotonic() >= self._deadline:
             return "--max_run_seconds"
-        return self._stop_file if self._stop_file_version() not in (None, self._leftover) else None
-
-    def _stop_file_version(self) -> tuple[int, int] | None:
-        try:
-            status = os.stat(self._stop_file)
-        except OSError:
-            return None
-        return status.st_ino, status.st_mtime_ns
+        return self._stop_file.path if self._stop_file.is_present(self.world.is_chief) else None
 
 
 @contextlib.contextmanager

@@ -12,9 +12,10 @@ from bert_recipe.errors import SharedError, UserError
 from bert_recipe.training.callbacks import Callback, Callbacks, Result, Update
 from bert_recipe.training.config import TrainConfig
 from bert_recipe.training.evaluation import Predictor
-from bert_recipe.training.logs import Profiler, RunLog
+from bert_recipe.training.logs import chief_callbacks
 from bert_recipe.training.run import Run
 from bert_recipe.training.runtime import Runtime, Stopped
+from bert_recipe.training.selection import Selection
 from bert_recipe.training.stepper import Stepper
 from bert_recipe.training.storage import Storage
 from bert_recipe.training.task import Task
@@ -50,11 +51,10 @@ class _Trainer:
         self._failure: Exception | None = None  # The first that a callback raised on this rank.
         self._saved_at = time.monotonic()
         self._callbacks: list[Callbacks] = []
+        self._selection: Selection | None = None  # If this job trains.
         with self._world.failing_together():
             if self._world.is_chief:
-                self._callbacks.append(RunLog(run.config))
-                if span := run.config.logs.profile_steps:
-                    self._callbacks.append(Profiler(run.config.folder, span[0], span[-1]))
+                self._callbacks += chief_callbacks(run.config, run.storage)
         self._callbacks += callbacks
 
     def work(self, stepper: Stepper | None) -> Result:
@@ -64,6 +64,8 @@ class _Trainer:
                 self._runtime.remove_stop_file(only_if_left_over=True)
                 run.write_files(run.companion_files())
                 self._train(stepper)
+                if self._selection and self._selection.has_stalled:
+                    stopped_by = "--early_stopping_patience"
             if self._config.do_eval:
                 self._evaluate()
             if results := run.task.finish(self._predict):
@@ -80,16 +82,19 @@ class _Trainer:
 
     def _train(self, stepper: Stepper) -> None:
         run, state, plan = self._run, self._run.state, stepper.plan
-        if state.step >= plan.steps:
+        selection = self._selection = Selection(self._config.watch, self._world, run.storage, state.step)
+        evaluate_every, skips_at_floor = self._config.logs.eval_every_steps, 0
+        if evaluate_every and state.step % evaluate_every == 0 and selection.lacks(state.step):
+            self._evaluate()  # The job before ended between this step's checkpoint and its evaluation.
+        if state.step >= plan.steps or selection.has_stalled:
             logger.info("The run is at step %d of %d, so there is nothing to train.", state.step, plan.steps)
             return
         stepper.warm_up()
-        evaluate_every, skips_at_floor = self._config.logs.eval_every_steps, 0
         if evaluate_every and self._config.init_checkpoint and state.step == 0:
             self._evaluate()
         self._tell("on_start", plan, state.step)
         try:
-            while state.step < plan.steps:
+            while state.step < plan.steps and not selection.has_stalled:
                 was_at_floor = stepper.is_scale_at_floor
                 update = stepper.step()
                 self._tell("on_update" if update.applied else "on_skip", update)
@@ -120,7 +125,8 @@ class _Trainer:
         )
         is_time = seconds is not None and time.monotonic() - self._saved_at >= seconds
         is_due = update.applied and (is_time or (steps > 0 and update.step % steps == 0))
-        return self._runtime.vote(self._run.storage.failure(), is_due=is_due)["is_due"][0]
+        failure = self._run.storage.failure()
+        return self._runtime.vote(failure, is_due=is_due or self._run.storage.needs_checkpoint)["is_due"][0]
 
     def _give_up(self, skips: int) -> None:
         run = self._run
@@ -141,6 +147,8 @@ class _Trainer:
         self._metrics |= metrics
         speed = {"throughput_val": self._predict.sequences_per_second}
         self._tell("on_evaluation", self._run.state.step, {**metrics, **speed})
+        if self._selection and self._selection.judge(self._run.state.step, metrics):
+            self._run.save()
 
     def _tell(self, event: str, *arguments: Any) -> None:
         for callback in self._callbacks:

@@ -163,7 +163,7 @@ def test_a_comma_separates_paths_unless_it_is_part_of_one(tmp_path):
             "part-0.tfrecord, record 1: it has max_seq_length 32, but --max_seq_length=128",
         ),
         ({"dynamic_masking": True}, "pass --vocab_file"),
-        ({"output_dir": "gs://bucket/run"}, "local or mounted path"),
+        ({"dllog_path": "s3://bucket/log.json"}, "must be local"),
         ({"output_dir": "/dev/null/run"}, "Cannot write to --output_dir=/dev/null/run"),
     ],
 )

@@ -107,7 +107,7 @@ def test_a_stop_file_of_an_earlier_job_is_removed_and_a_new_one_obeyed(flags, tm
 def test_a_stop_asked_for_during_start_up_is_obeyed_though_the_file_was_there(flags, tmp_path, monkeypatch):
     (tmp_path / "STOP").touch()
     os.utime(tmp_path / "STOP", (0, 0))
-    monkeypatch.setattr(Storage, "lock", lambda _: (tmp_path / "STOP").touch())
+    monkeypatch.setattr(Storage, "set_aside_damaged", lambda _: (tmp_path / "STOP").touch())
     result = bert_recipe.pretrain(bert_recipe.PretrainConfig.from_flags(runs.as_argv(tmp_path, **flags)))
     assert (result.step, result.stopped_by) == (0, str(tmp_path / "STOP"))
 
