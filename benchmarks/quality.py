@@ -60,7 +60,7 @@ TRIALS = {
         f"classic_{rate}": Trial("classic", f"--nonext_sentence --learning_rate={rate}")
         for rate in ("5e-3", "1e-2", "2e-2")
     },
-    "classic_long": Trial("classic", "--nonext_sentence", LONG),
+    "classic_long": Trial("classic", "--nonext_sentence --learning_rate=1e-2", LONG),
     "classic_mini": Trial("classic", "--nonext_sentence", size="mini"),
 }
 Results = dict[str, dict[str, Any]]
