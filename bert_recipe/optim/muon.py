@@ -10,7 +10,7 @@ from bert_recipe.errors import UserError
 from bert_recipe.optim.adam import AdamWeightDecayOptimizer
 from bert_recipe.optim.rule import Scalars, Slots, name_matcher
 
-NOT_HIDDEN = ("embedding", "output_weights")  # Tables that are looked up, and heads.
+NOT_HIDDEN = (r"embedding[^/]*$", r"output_weights$")  # Tables that are looked up, and heads.
 _NEWTON_SCHULZ_STEPS = 5
 _QUINTIC = 3.4445, -4.7750, 2.0315
 _ADAM_UPDATE_SIZE = 0.2  # The usual root mean square of Adam's direction (Liu et al., 2025).
