@@ -47,9 +47,11 @@ def _keep_mask(like: tf.Tensor, threshold: int, key: tf.Tensor) -> tf.Tensor:
     return tf.ensure_shape(words >= np.uint32(threshold), like.shape)
 
 
+def keep_mask(like: tf.Tensor, rate: float, key: tf.Tensor, site: str) -> tf.Tensor:
+    return _keep_mask(tf.stop_gradient(like), int(rate * 2**32), tf.bitwise.bitwise_xor(key, _digest(site)))
+
+
 def dropout(values: tf.Tensor, rate: float, key: Key, site: str) -> tf.Tensor:
     if key is None or rate == 0:
         return values
-    site_key = tf.bitwise.bitwise_xor(key, _digest(site))
-    keep = _keep_mask(tf.stop_gradient(values), int(rate * 2**32), site_key)
-    return tf.where(keep, values * (1 / (1 - rate)), tf.zeros((), values.dtype))
+    return tf.where(keep_mask(values, rate, key, site), values * (1 / (1 - rate)), tf.zeros((), values.dtype))

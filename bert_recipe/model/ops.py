@@ -5,6 +5,7 @@ Several gradients are written by hand, in the forms that XLA has fast code for.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_optimization_barrier
@@ -24,6 +25,19 @@ def is_tracing_for_xla() -> bool:
 def barrier(values: tf.Tensor) -> tf.Tensor:
     """Keeps XLA from fusing the code that makes `values` with the code that uses them."""
     return xla_optimization_barrier([values])[0] if is_tracing_for_xla() else values
+
+
+def size_of(tensor: tf.Tensor, axis: int) -> Any:
+    """A number if it is known while tracing, else a tensor."""
+    return tensor.shape[axis] or tf.shape(tensor)[axis]
+
+
+def transposed(matrices: tf.Tensor) -> tf.Tensor:
+    """Transposes in memory, because XLA's fast CPU kernels take no transposed left operand."""
+    # The inner barrier makes XLA read the matrices, and not compute them again. The outer one is on a flat
+    # tensor, or XLA would give it the old layout and copy it once more.
+    flipped = tf.linalg.matrix_transpose(barrier(matrices))
+    return tf.reshape(barrier(tf.reshape(flipped, [-1])), tf.shape(flipped))
 
 
 @tf.custom_gradient
@@ -155,13 +169,9 @@ def projected_cross_entropy(
 
 
 def _column_products(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-    """The transpose of `a` times `b`.
-
-    XLA's fast CPU kernels take no transposed left operand, so the narrower one is transposed in memory.
-    """
+    """The transpose of `a` times `b`. The narrower one is transposed in memory."""
     if a.shape[-1] > _WIDEST_TO_TRANSPOSE:
         return tf.matmul(a, b, transpose_a=True)
     if a.shape[-1] > b.shape[-1]:
         return tf.linalg.matrix_transpose(barrier(_column_products(b, a)))
-    # The inner barrier makes XLA read `a`, which the forward pass has written, and not compute it again.
-    return tf.matmul(barrier(tf.linalg.matrix_transpose(barrier(a))), b)
+    return tf.matmul(transposed(a), b)

@@ -1,0 +1,193 @@
+"""The core of attention, `softmax(queries @ keys.T) @ values`, with its backward pass written by hand.
+
+Vectors are `[R, N, ..., width, D]`, in the shapes of `attention.py`. The scores are by far the largest
+tensors, so each form here is the one that makes the fewest passes over them.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import tensorflow as tf
+
+from bert_recipe.data.batch import PADDING
+from bert_recipe.model import ops
+from bert_recipe.model.dropout import Key, keep_mask
+
+# Far enough below any score for a probability of exactly 0, and finite so that an empty row has no NaN.
+_HIDDEN_SCORE = -1e9
+
+Window: TypeAlias = int | tf.Tensor | None
+# Maps the context and its gradient to the gradients of the queries, the keys and the values.
+# The last two are transposed, which is how a CPU computes them fastest.
+_Backward: TypeAlias = Callable[[tf.Tensor, tf.Tensor], tuple[tf.Tensor, tf.Tensor, tf.Tensor]]
+
+
+class Side(NamedTuple):
+    """The readers or the tokens of some rows. Each tensor has its entries along axis 2."""
+
+    vectors: tf.Tensor  # [R, N, width, D], queries or keys
+    sequence_ids: tf.Tensor  # [R, 1, width]
+    columns: tf.Tensor  # [R or 1, 1, width]
+
+
+@dataclasses.dataclass(frozen=True)
+class Weighing:
+    """Three ways to the same context, but for dropout's draws."""
+
+    window: Window
+    dropout_rate: float
+    key: Key
+    site: str
+    tensor_cores: bool
+
+    def at_once(self, queries: Side, keys: Side, values: tf.Tensor) -> tf.Tensor:
+        @tf.custom_gradient
+        def weighed(*vectors: tf.Tensor) -> tuple[tf.Tensor, ops.Gradient]:
+            context, backward = self._forward(queries, keys, *vectors)
+
+            def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, ...]:
+                of_queries, *transposed = backward(context, upstream)
+                return of_queries, *map(tf.linalg.matrix_transpose, transposed)
+
+            return context, gradient
+
+        return tf.cast(weighed(*self._widened(queries.vectors, keys.vectors, values)), values.dtype)
+
+    def in_blocks(self, queries: Side, keys: Side, values: tf.Tensor, size: int) -> tf.Tensor:
+        """A block of `size` tokens finds all that it can reach in itself and the two blocks beside it."""
+        blocks = Side(*(_split(part, size) for part in queries))
+        nearby = Side(*(_with_neighbours(part, size) for part in keys))
+        return _join(self.at_once(blocks, nearby, _with_neighbours(values, size)), queries.vectors)
+
+    def in_chunks(self, queries: Side, keys: Side, values: tf.Tensor, most_readers: int) -> tf.Tensor:
+        """Keeps no scores for the backward pass, which computes each chunk's again."""
+        width = ops.size_of(queries.vectors, 2)
+        count = -(-width // most_readers)
+        chunks = Side(*(_split(part, -(-width // count)) for part in queries))
+
+        @tf.custom_gradient
+        def weighed(split: tf.Tensor, *shared: tf.Tensor) -> tuple[tf.Tensor, ops.Gradient]:
+            def one_chunk(index: tf.Tensor) -> tuple[tf.Tensor, _Backward]:
+                chunk = Side(*(tf.gather(part, index, axis=2) for part in (split, *chunks[1:])))
+                # Dropout numbers the scores from 0 in each chunk, so each needs a key of its own.
+                key = None if self.key is None else self.key + tf.cast(tf.stack([0, index]), tf.uint32)
+                return dataclasses.replace(self, key=key)._forward(chunk, keys, chunk.vectors, *shared)
+
+            (context,) = _loop(lambda index: one_chunk(index)[:1], split)
+
+            def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, ...]:
+                def backward(index: tf.Tensor) -> tuple[tf.Tensor, ...]:
+                    return one_chunk(index)[1](*(tf.gather(x, index, axis=2) for x in (context, upstream)))
+
+                zeros = (tf.zeros_like(tf.linalg.matrix_transpose(part), tf.float32) for part in shared)
+                of_queries, *sums = _loop(backward, split, *zeros)
+                return of_queries, *(tf.cast(tf.linalg.matrix_transpose(x), split.dtype) for x in sums)
+
+            return tf.stop_gradient(context), gradient
+
+        context = weighed(*self._widened(chunks.vectors, keys.vectors, values))
+        return tf.cast(_join(context, queries.vectors), values.dtype)
+
+    def _widened(self, *vectors: tf.Tensor) -> list[tf.Tensor]:
+        return [part if self.tensor_cores else tf.cast(part, tf.float32) for part in vectors]
+
+    def _forward(self, readers: Side, tokens: Side, *vectors: tf.Tensor) -> tuple[tf.Tensor, _Backward]:
+        visible = tf.equal(readers.sequence_ids[..., None], tokens.sequence_ids[..., None, :])
+        if self.window is not None:
+            visible &= tf.abs(readers.columns[..., None] - tokens.columns[..., None, :]) <= self.window
+        form = self._on_tensor_cores if self.tensor_cores else self._on_cpu
+        return form(tf.where(visible, 0.0, _HIDDEN_SCORE), *vectors)
+
+    def _on_tensor_cores(
+        self, hiding: tf.Tensor, queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor
+    ) -> tuple[tf.Tensor, _Backward]:
+        """Each pass has one kernel between its products, and float32 never leaves that kernel."""
+
+        def softmax(scores: tf.Tensor) -> tf.Tensor:
+            return tf.nn.softmax(tf.cast(scores, tf.float32) + hiding)
+
+        scores = tf.matmul(queries, keys, transpose_b=True)  # [R, N, Q, S]
+        kept = tf.cast(self._dropped(softmax(scores)) * self._boost, values.dtype)
+
+        def backward(_context: tf.Tensor, upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+            weights, of_kept = softmax(ops.barrier(scores)), tf.matmul(upstream, values, transpose_b=True)
+            shares = self._dropped(weights) * self._boost * tf.cast(of_kept, tf.float32)
+            of_scores = tf.cast(shares - weights * tf.reduce_sum(shares, -1, keepdims=True), scores.dtype)
+            return (
+                tf.matmul(of_scores, keys),
+                tf.linalg.matrix_transpose(tf.matmul(of_scores, queries, transpose_a=True)),
+                tf.linalg.matrix_transpose(tf.matmul(kept, upstream, transpose_a=True)),
+            )
+
+        return tf.matmul(kept, values), backward
+
+    def _on_cpu(
+        self, hiding: tf.Tensor, queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor
+    ) -> tuple[tf.Tensor, _Backward]:
+        """The exponentials are never divided by their sum. The smaller context is divided instead."""
+        scores = tf.matmul(queries, keys, transpose_b=True) + hiding  # [R, N, Q, S]
+        odds = ops.barrier(tf.exp(scores - tf.reduce_max(scores, -1, keepdims=True)))
+        share = 1 / tf.reduce_sum(odds, -1, keepdims=True)
+        kept, boost = self._dropped(odds), self._boost
+
+        def backward(context: tf.Tensor, upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+            # The softmax's gradient needs a weighted mean over each row of scores, which equals this sum
+            # over the context (Dao et al., 2022).
+            mean = share * tf.reduce_sum(upstream * context, -1, keepdims=True)
+            upstream *= share * boost
+            of_kept = tf.matmul(upstream, values, transpose_b=True)
+            of_scores = odds * (of_kept - mean) if kept is odds else kept * of_kept - odds * mean
+            return (
+                tf.matmul(of_scores, keys),
+                # Without the barriers, XLA would fold the later transposition into a slow kind of product.
+                ops.barrier(tf.matmul(ops.transposed(queries), of_scores)),
+                ops.barrier(tf.matmul(ops.transposed(upstream), kept)),
+            )
+
+        return tf.matmul(kept, values) * (share * boost), backward
+
+    @property
+    def _boost(self) -> float:
+        """What makes up for the dropped weights."""
+        return 1.0 if self.key is None else 1 / (1 - self.dropout_rate)
+
+    def _dropped(self, weights: tf.Tensor) -> tf.Tensor:
+        if self._boost == 1:
+            return weights
+        keep = keep_mask(weights, self.dropout_rate, self.key, self.site)
+        return tf.where(keep, weights, tf.zeros((), weights.dtype))
+
+
+def _loop(
+    step: Callable[[tf.Tensor], tuple[tf.Tensor, ...]], like: tf.Tensor, *totals: tf.Tensor
+) -> tuple[tf.Tensor, ...]:
+    """Stacks the steps' first results as `like` is, `[R, N, chunks, size, D]`, and sums the others."""
+    count = ops.size_of(like, 2)
+
+    def body(index: tf.Tensor, chunks: tf.TensorArray, *totals: tf.Tensor) -> tuple[Any, ...]:
+        chunk, *shares = step(index)
+        sums = (total + tf.cast(share, total.dtype) for total, share in zip(totals, shares, strict=True))
+        return index + 1, chunks.write(index, chunk), *sums
+
+    start = 0, tf.TensorArray(like.dtype, count), *totals
+    _, chunks, *sums = tf.while_loop(lambda index, *_: index < count, body, start, parallel_iterations=1)
+    return tf.ensure_shape(tf.transpose(chunks.stack(), [1, 2, 0, 3, 4]), like.shape), *sums
+
+
+def _split(entries: tf.Tensor, size: int, margin: int = 0) -> tf.Tensor:
+    """Turns axis 2 into pieces of `size`. Padding fills the last piece, and a `margin` at both ends."""
+    width, rest = ops.size_of(entries, 2), entries.shape[3:]
+    paddings = [[0, 0], [0, 0], [margin, margin + -width % size], *[[0, 0]] * len(rest)]
+    padded = tf.pad(entries, paddings, constant_values=PADDING if entries.dtype.is_integer else 0)
+    return tf.reshape(padded, [ops.size_of(entries, 0), ops.size_of(entries, 1), -1, size, *rest])
+
+
+def _with_neighbours(entries: tf.Tensor, size: int) -> tf.Tensor:
+    blocks = _split(entries, size, margin=size)
+    return tf.concat([blocks[:, :, :-2], blocks[:, :, 1:-1], blocks[:, :, 2:]], 3)
+
+
+def _join(pieces: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    joined = tf.reshape(pieces, [ops.size_of(like, 0), like.shape[1], -1, like.shape[3]])
+    return joined[:, :, : ops.size_of(like, 2)]
