@@ -7,8 +7,11 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
+from bert_recipe import files
 from bert_recipe.data.corpus.settings import RecordsConfig, TokenizeConfig, VocabConfig
+from bert_recipe.data.corpus.upload import make_and_upload
 from bert_recipe.data.manifest import SplitSummary
+from bert_recipe.data.store import TokenStore, find_store
 from bert_recipe.data.vocabulary import MASK
 from bert_recipe.errors import UserError
 from bert_recipe.tasks import configs, inputs
@@ -18,7 +21,6 @@ from bert_recipe.training.config import TrainConfig
 from bert_recipe.training.task import Task
 
 if TYPE_CHECKING:
-    from bert_recipe.data.store import TokenStore
     from bert_recipe.data.tokenization import Tokenizer
     from bert_recipe.model.trained import TrainedModel
     from bert_recipe.tasks.fill_mask import Candidate
@@ -79,6 +81,8 @@ def create_pretraining_data(config: RecordsConfig) -> Mapping[str, SplitSummary]
     from bert_recipe.data.corpus import creation, output
     from bert_recipe.data.tokenization import load_tokenizer
 
+    if files.is_remote(url := config.output_dir or ""):
+        return make_and_upload(url, lambda local: create_pretraining_data(config.replace(output_dir=local)))
     folder, tokenizer = config.output_dir, load_tokenizer(config.vocab_file, config.records.do_lower_case)
     target = (
         output.RecordFolder(folder, config.eval_fraction)
@@ -88,11 +92,16 @@ def create_pretraining_data(config: RecordsConfig) -> Mapping[str, SplitSummary]
     return creation.create_records(config.corpus, tokenizer, config.records, target, config.num_workers)
 
 
-def tokenize(config: TokenizeConfig) -> "TokenStore":
+def tokenize(config: TokenizeConfig) -> TokenStore:
     """Writes a token store, and opens it."""
     from bert_recipe.data.corpus import tokenizing
 
-    return tokenizing.create_store(config)
+    if not files.is_remote(url := config.output_dir):
+        return tokenizing.create_store(config)
+    make_and_upload(url, lambda local: tokenize(config.replace(output_dir=local)))
+    store = find_store(url)
+    assert store
+    return store
 
 
 def build_vocab(config: VocabConfig) -> "Tokenizer":
@@ -103,11 +112,11 @@ def build_vocab(config: VocabConfig) -> "Tokenizer":
 
 def export(config: configs.ExportConfig) -> None:
     from bert_recipe.model.export import export as write
+    from bert_recipe.model.scores import best_checkpoint
 
+    checkpoint = best_checkpoint(config.checkpoint) if config.best else config.checkpoint
     overrides = {"config_file": config.bert_config_file, "vocab_file": config.vocab_file}
-    write(
-        config.checkpoint, config.output_dir, config.format, do_lower_case=config.do_lower_case, **overrides
-    )
+    write(checkpoint, config.output_dir, config.format, do_lower_case=config.do_lower_case, **overrides)
 
 
 def extract_features(config: configs.FeaturesConfig) -> None:

@@ -126,6 +126,14 @@ def upload(path: Path, url: str, on_progress: Callable[[], object] = lambda: Non
     call("write", url, put)
 
 
+def upload_tree(path: Path, url: str) -> None:
+    """Uploads a file, or all that is in a folder."""
+    if not path.is_dir():
+        upload(path, url)
+    for inner in sorted(path.iterdir()) if path.is_dir() else ():
+        upload_tree(inner, f"{url}/{inner.name}")
+
+
 def download(url: str, path: Path, on_progress: Callable[[], object] = lambda: None) -> None:
     call("download", url, lambda system: system.get_file(url, str(path), callback=_listener(on_progress)))
 
@@ -136,6 +144,11 @@ def remove(url: str) -> None:
             system.rm_file(url)
 
     call("remove", url, delete)
+
+
+def remove_tree(url: str) -> None:
+    """Removes an object, or all that lie under it."""
+    call("remove", url, lambda system: [system.rm_file(path) for path in system.find(url)])
 
 
 def rename(url: str, target: str) -> None:

@@ -1,14 +1,18 @@
 """`bert-recipe train`, from text to an exported model."""
 
 import json
+import os
 import re
+import signal
 import sys
+import threading
+import time
 from pydoc_data.topics import topics
 
 import pytest
 
 from bert_recipe import UserError
-from bert_recipe.cli import train_defaults
+from bert_recipe.cli import commands, train_defaults
 from bert_recipe.cli.main import run_command
 from tests import processes, synthetic
 
@@ -73,6 +77,49 @@ def test_defaults_follow_the_text_and_the_machine(monkeypatch, gpu, tokens, expe
     monkeypatch.setattr(train_defaults, "has_gpu", lambda: gpu)
     text = train_defaults.Text("", 128, 30522, tokens, tokens // 100, False)
     assert train_defaults.training(text, 3, False) == expected
+
+
+def test_a_dry_run_writes_nothing_and_another_precision_replaces_the_default(tmp_path, monkeypatch, capsys):
+    def run_here(self, name, *argv, ranks=1):
+        self.announce(name, *argv)
+        run_command(name, argv)
+
+    monkeypatch.setattr(train_defaults, "has_gpu", lambda: True)
+    monkeypatch.setattr(commands.Commands, "run", run_here)
+    (tmp_path / "text.txt").write_text(" ".join(synthetic.VOCAB[5:] * 20))
+    (tmp_path / "vocab.txt").write_text("\n".join(synthetic.VOCAB))
+    argv = [f"--text={tmp_path / 'text.txt'}", f"--vocab_file={tmp_path / 'vocab.txt'}"]
+    argv += [f"--output_dir={tmp_path / 'out'}"]
+    run_command("train", [*argv, "--dry_run", "--", "--nonext_sentence"])
+    assert "--use_fp16" in capsys.readouterr().out
+    run_command("train", [*argv, "--max_seq_length=16", "--", "--nonext_sentence", "--dry_run", "--use_bf16"])
+    assert "--use_fp16" not in capsys.readouterr().out
+    assert not (tmp_path / "out").exists()
+
+
+LISTENER = """
+import os, pathlib, signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+note = pathlib.Path(sys.argv[-1], str(os.getpid()))
+note.touch()
+note.write_text("heard" if signal.sigtimedwait([signal.SIGUSR1], 60) else "")
+"""
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_schedulers_warning_reaches_each_rank_and_no_later_command_starts(tmp_path, monkeypatch, ranks):
+    def warn():
+        while len(list(tmp_path.iterdir())) < ranks:
+            time.sleep(0.05)
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+    monkeypatch.setattr(commands, "_PROGRAM", [sys.executable, "-c", LISTENER])
+    with commands.Commands() as steps:
+        threading.Thread(target=warn, daemon=True).start()
+        steps.run("pretrain", str(tmp_path), ranks=ranks)
+        with pytest.raises(SystemExit, match="0"):
+            steps.run("export", str(tmp_path))
+    assert [note.read_text() for note in tmp_path.iterdir()] == ["heard"] * ranks
 
 
 def test_ranks_without_horovod_are_refused_before_any_work(tmp_path, monkeypatch):

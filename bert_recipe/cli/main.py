@@ -1,6 +1,7 @@
 """The `bert-recipe` command: finds the subcommand, builds its config, and reports a user's mistakes."""
 
 import inspect
+import io
 import itertools
 import logging
 import os
@@ -15,7 +16,7 @@ from bert_recipe import __version__, api, settings
 from bert_recipe.cli import tools, train
 from bert_recipe.data.corpus.settings import RecordsConfig, TokenizeConfig, VocabConfig
 from bert_recipe.distributed import launcher, watchdog
-from bert_recipe.errors import SharedError, UserError, suggestion
+from bert_recipe.errors import SharedError, UserError, suggestion, without_credentials
 from bert_recipe.tasks import configs
 
 _HELP_FLAGS = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
@@ -103,7 +104,7 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
         # The stream is looked up on each call, because a progress bar replaces it while it is showing.
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        print(prefix + without_credentials(record.getMessage()), file=sys.stderr, flush=True)
 
 
 def show_log() -> None:
@@ -117,6 +118,8 @@ def show_log() -> None:
 def launch(name: str, argv: Sequence[str] | None = None) -> NoReturn:
     """Runs one subcommand as the whole program."""
     show_log()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A path that is not UTF-8 is printed as its own bytes.
+        sys.stdout.reconfigure(errors="surrogateescape")
     try:
         run_command(name, sys.argv[1:] if argv is None else argv)
     except UserError as error:

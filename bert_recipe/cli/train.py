@@ -5,21 +5,20 @@ import importlib.util
 import json
 import logging
 import math
-import shlex
-import signal
-import subprocess
-import sys
-from collections.abc import Sequence
-from pathlib import Path
+import os
+import tempfile
 from typing import Any, Literal
 
 from bert_recipe import api, files
 from bert_recipe.cli import train_defaults
+from bert_recipe.cli.commands import Commands
 from bert_recipe.data.corpus.creation import NoSentencePairs
 from bert_recipe.data.corpus.settings import Corpus, RecordsConfig
+from bert_recipe.data.corpus.upload import outgoing_folder
 from bert_recipe.distributed import launcher
 from bert_recipe.errors import UserError
 from bert_recipe.model.config import BertConfig
+from bert_recipe.model.scores import SCORES_NAME, Scores
 from bert_recipe.settings import Settings, path, setting, walk
 from bert_recipe.tasks.configs import ModelSize, PretrainConfig
 from bert_recipe.training.config import whole_number
@@ -73,6 +72,7 @@ class FromTextConfig(Settings):
     vocab_size: int | None = setting("For a fresh model. Default: to suit the text.", default=None, minimum=1)
     do_lower_case: bool | None = setting("Lower the text. Default: as the model does, or on.", default=None)
     max_seq_length: int = setting("Tokens in an example.", default=128, minimum=8)
+    dry_run: bool = setting("Print the plan of the training, and write nothing.", default=False)
     corpus: Corpus
     chosen: ChosenSettings = ChosenSettings()
 
@@ -96,36 +96,53 @@ def from_text(config: FromTextConfig) -> None:
     # These mistakes should not wait for the records.
     if config.num_ranks > 1 and not importlib.util.find_spec("horovod"):
         raise UserError(f"--num_ranks={config.num_ranks} needs Horovod. Run: bert-recipe install-horovod")
-    PretrainConfig.parse_flags(config.pretrain_flags)
-    folder = Path(config.output_dir)
-    choices = _Choices(folder / "train.json", config)
-    if text := train_defaults.find_prepared(folder, config.max_seq_length):
+    passed_on = PretrainConfig.parse_flags(config.pretrain_flags)
+    if passed_on.get("dry_run"):
+        config = config.replace(dry_run=True)
+    if config.chosen.use_fp16 is None and (passed_on.get("use_bf16") or passed_on.get("manual_fp16")):
+        config = config.replace(use_fp16=False)
+    with tempfile.TemporaryDirectory() as scratch, Commands() as commands:
+        _train(config, commands, scratch if config.dry_run else config.output_dir)
+
+
+def _train(config: FromTextConfig, commands: Commands, work_folder: str) -> None:
+    """`work_folder` gets whatever comes before the training."""
+    choices = _Choices(os.path.join(config.output_dir, "train.json"), config)
+    if text := train_defaults.find_prepared(config.output_dir, config.max_seq_length):
         logger.info("Keeping %s. For changed text, choose another --output_dir.", text.folder)
     else:
-        _prepare_text(config, folder)
+        if config.dry_run:
+            logger.info("The plan depends on the text, so this dry run prepares it in a temporary folder.")
+        _prepare_text(config, commands, work_folder)
         choices.save()
-        text = train_defaults.find_prepared(folder, config.max_seq_length)
+        text = train_defaults.find_prepared(work_folder, config.max_seq_length)
         assert text
 
-    run_folder = folder / "run"
-    _pretrain(config, folder, text, choices)
-    if not _is_complete(run_folder):
+    run_folder, model_folder = (os.path.join(config.output_dir, name) for name in ("run", "model"))
+    argv = [*_pretrain_flags(config, work_folder, text, choices), f"--output_dir={run_folder}"]
+    commands.run("pretrain", *argv, *config.pretrain_flags, ranks=config.num_ranks)
+    if config.dry_run:
+        return
+    if not _is_complete(run_folder, stored := _stored_settings(run_folder)):
         logger.info("The run is not complete, so nothing is exported. Rerun the same command to go on.")
         return
-    _call("report", str(run_folder))
-    _call("export", f"--checkpoint={run_folder}", "--format=huggingface", f"--output_dir={folder / 'model'}")
+    commands.run("report", run_folder)
+    best = ["--best"] if stored.get("keep_best_checkpoint") else []
+    commands.run(
+        "export", f"--checkpoint={run_folder}", *best, "--format=huggingface", f"--output_dir={model_folder}"
+    )
 
 
 class _Choices:
     """What the first call was given and what it chose, so that a rerun on another machine is the same run."""
 
-    def __init__(self, path: Path, config: FromTextConfig) -> None:
-        self._path = path
+    def __init__(self, path: str, config: FromTextConfig) -> None:
+        self._path, self._is_dry = path, config.dry_run
         self._fixed = {name: config.flat()[name] for name in _FIXED_FLAGS.split()}
         self._fixed["do_lower_case"] = config.do_lower_case is not False
         self.training: train_defaults.Training | None = None
         self.modern: dict[str, Any] = {}  # The flags chosen for the modern recipe.
-        if not path.exists():
+        if not files.exists(path):
             return
         stored = files.read_json(path)
         if not isinstance(stored, dict) or stored.get("format_version") != _FORMAT_VERSION:
@@ -136,7 +153,7 @@ class _Choices:
         for name, value in self._fixed.items():
             if (before := ({"recipe": "classic"} | stored["flags"]).get(name)) != value:
                 raise UserError(
-                    f"{path.parent} was started with --{name}={before}, not {value}. "
+                    f"{config.output_dir} was started with --{name}={before}, not {value}. "
                     "Restore that, or choose another --output_dir."
                 )
         self.modern = stored.get("modern", {})
@@ -150,10 +167,11 @@ class _Choices:
             "training": training,
             "modern": self.modern,
         }
-        files.write_atomically(self._path, json.dumps(content, indent=2) + "\n")
+        if not self._is_dry:
+            files.write_atomically(self._path, json.dumps(content, indent=2) + "\n")
 
 
-def _prepare_text(config: FromTextConfig, folder: Path) -> None:
+def _prepare_text(config: FromTextConfig, commands: Commands, folder: str) -> None:
     """Makes records if next sentences can be trained, and otherwise a token store."""
     declared = zip(walk(config.corpus), config.corpus.to_flags(), strict=True)
     text = [flag for one, flag in declared if one.value != one.default]
@@ -165,9 +183,10 @@ def _prepare_text(config: FromTextConfig, folder: Path) -> None:
         vocab, has_head = _inspect_model(config.init_checkpoint)
         wants_pairs &= has_head
     elif not (vocab := config.vocab_file or ""):
-        vocab = str(folder / "vocab.txt")
+        # It is built on the local disk. The records or the store carry it from there.
+        vocab = os.path.join(outgoing_folder(folder) if files.is_remote(folder) else folder, "vocab.txt")
         size = config.vocab_size or train_defaults.vocab_size(config.corpus.input_file)
-        _call("build-vocab", *text, f"--vocab_size={size}", f"--output_file={vocab}")
+        commands.run("build-vocab", *text, f"--vocab_size={size}", f"--output_file={vocab}")
     text.append(f"--vocab_file={vocab}")
     if wants_pairs:
         argv = [
@@ -175,15 +194,15 @@ def _prepare_text(config: FromTextConfig, folder: Path) -> None:
             f"--max_seq_length={config.max_seq_length}",
             f"--max_predictions_per_seq={math.ceil(0.15 * config.max_seq_length)}",
             "--dupe_factor=2",
-            f"--output_dir={folder / train_defaults.RECORDS}",
+            f"--output_dir={os.path.join(folder, train_defaults.RECORDS)}",
         ]
-        _show(["create-pretraining-data", *argv])
+        commands.announce("create-pretraining-data", *argv)
         try:  # In this process, to learn why it fails.
             api.create_pretraining_data(RecordsConfig.from_flags(argv))
             return
         except NoSentencePairs:
             logger.info("The text has no sentence pairs, so the model will learn from masked tokens alone.")
-    _call("tokenize", *text, f"--output_dir={folder / train_defaults.STORE}")
+    commands.run("tokenize", *text, f"--output_dir={os.path.join(folder, train_defaults.STORE)}")
 
 
 def _inspect_model(name: str) -> tuple[str, bool]:
@@ -199,7 +218,9 @@ def _inspect_model(name: str) -> tuple[str, bool]:
     return place, f"{NEXT_SENTENCE}/output_weights" in source.tensors()
 
 
-def _pretrain(config: FromTextConfig, folder: Path, text: train_defaults.Text, choices: _Choices) -> None:
+def _pretrain_flags(
+    config: FromTextConfig, folder: str, text: train_defaults.Text, choices: _Choices
+) -> list[str]:
     given = {name: value for name, value in vars(config.chosen).items() if value is not None}
     argv = [f"--init_checkpoint={config.init_checkpoint}"] if config.init_checkpoint else []
     if config.recipe == "modern":
@@ -213,11 +234,11 @@ def _pretrain(config: FromTextConfig, folder: Path, text: train_defaults.Text, c
         argv += _classic_flags(config, folder, text, choices, given)
     choices.save()
     argv += [f"--input_files_dir={text.folder}", f"--max_seq_length={text.max_length}"]
-    _call("pretrain", *argv, f"--output_dir={folder / 'run'}", *config.pretrain_flags, ranks=config.num_ranks)
+    return [*argv, "--dry_run"] if config.dry_run else argv
 
 
 def _classic_flags(
-    config: FromTextConfig, folder: Path, text: train_defaults.Text, choices: _Choices, given: dict[str, Any]
+    config: FromTextConfig, folder: str, text: train_defaults.Text, choices: _Choices, given: dict[str, Any]
 ) -> list[str]:
     budget = given.pop("num_train_tokens", None)
     chosen = choices.training or train_defaults.training(
@@ -232,35 +253,17 @@ def _classic_flags(
         return argv
     sizes = BertConfig.standard(chosen.model_size, text.vocab_size)
     sizes = dataclasses.replace(sizes, max_position_embeddings=max(512, text.max_length))
-    files.write_atomically(folder / "bert_config.json", sizes.to_json_string())
-    return [f"--bert_config_file={folder / 'bert_config.json'}", *argv]
+    files.write_atomically(config_file := os.path.join(folder, "bert_config.json"), sizes.to_json_string())
+    return [f"--bert_config_file={config_file}", *argv]
 
 
-def _is_complete(run_folder: Path) -> bool:
-    if not (settings_file := run_folder / "settings.flags").exists():  # As after a dry run.
-        return False
-    steps = PretrainConfig.parse_flags([f"--flagfile={settings_file}"])["num_train_steps"]
-    return (run_folder / f"model.ckpt-{steps}.index").exists()
+def _stored_settings(run_folder: str) -> dict[str, Any]:
+    stored = os.path.join(run_folder, "settings.flags")
+    return PretrainConfig.parse_flags([f"--flagfile={stored}"] if files.exists(stored) else [])
 
 
-def _show(words: Sequence[str], launch: Sequence[str] = ()) -> None:
-    print(f"\n$ {shlex.join([*launch, 'bert-recipe', *words])}", flush=True)
-
-
-def _call(*words: str, ranks: int = 1) -> None:
-    """Runs an ordinary command, and ends this program with its status if it fails."""
-    launch = ["horovodrun", "-np", str(ranks)] if ranks > 1 else []
-    _show(words, launch)
-    if launch:
-        launch[:1] = sys.executable, "-m", "horovod.runner.launch"
-    with subprocess.Popen([*launch, sys.executable, "-m", "bert_recipe", *words]) as child:
-        # A Ctrl-C reaches the command from the terminal. A second one, from here, would cut its save short.
-        handlers = {
-            signal.SIGINT: signal.signal(signal.SIGINT, lambda *_: None),
-            signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: child.terminate()),
-        }
-        status = child.wait()
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
-    if status:
-        sys.exit(status if status > 0 else 128 - status)
+def _is_complete(run_folder: str, stored: dict[str, Any]) -> bool:
+    last = stored.get("num_train_steps")
+    if stored.get("early_stopping_patience"):
+        last = Scores.read(os.path.join(run_folder, SCORES_NAME)).stopped_at or last
+    return files.exists(os.path.join(run_folder, f"model.ckpt-{last}.index"))

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from bert_recipe.data.corpus.documents import find_sources
@@ -26,7 +26,7 @@ RECORDS, STORE = "records", "tokens"
 class Text(NamedTuple):
     """What the choices depend on, of either records or a token store. The counts are of one pass."""
 
-    folder: Path
+    folder: str
     max_length: int
     vocab_size: int
     tokens: float
@@ -34,15 +34,16 @@ class Text(NamedTuple):
     has_held_out: bool
 
 
-def find_prepared(folder: Path, max_length: int) -> Text | None:
-    if manifest := read_manifest(folder / RECORDS):
+def find_prepared(folder: str, max_length: int) -> Text | None:
+    records, store_folder = os.path.join(folder, RECORDS), os.path.join(folder, STORE)
+    if manifest := read_manifest(records):
         train, passes = manifest.splits["train"], manifest.dupe_factor
         has_held_out = "eval" in manifest.splits and manifest.splits["eval"].records > 0
         counts = train.tokens / passes, train.records / passes
-        return Text(folder / RECORDS, max_length, manifest.vocab_size, *counts, has_held_out)
-    if read_store_manifest(folder / STORE) and (store := find_store(folder / STORE)):
+        return Text(records, max_length, manifest.vocab_size, *counts, has_held_out)
+    if read_store_manifest(store_folder) and (store := find_store(store_folder)):
         tokens, has_held_out = len(store.splits["train"].tokens), len(store.splits["eval"]) > 0
-        return Text(folder / STORE, max_length, store.vocab_size, tokens, tokens / max_length, has_held_out)
+        return Text(store_folder, max_length, store.vocab_size, tokens, tokens / max_length, has_held_out)
     return None
 
 

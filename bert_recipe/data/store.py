@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from bert_recipe import files
+from bert_recipe.data.corpus.upload import UNFINISHED_NAME
 from bert_recipe.data.manifest import MANIFEST_NAME, SPLIT_NAMES
 from bert_recipe.data.remote_array import RemoteArray
 from bert_recipe.data.tokenization import Tokenizer, load_tokenizer
@@ -126,6 +127,7 @@ def find_store(path: str | os.PathLike[str]) -> TokenStore | None:
     if os.path.basename(folder) in SPLIT_NAMES and files.exists(os.path.join(folder, TOKENS_NAME)):
         folder = os.path.dirname(folder)
     if (manifest := read_store_manifest(folder)) is None:
+        _refuse_unfinished_upload(folder)
         if any(files.exists(os.path.join(folder, name)) for name in (SCRATCH_NAME, f"train/{TOKENS_NAME}")):
             raise UserError(
                 f"The store in {folder} is unfinished. Run its bert-recipe tokenize command again."
@@ -138,6 +140,13 @@ def find_store(path: str | os.PathLike[str]) -> TokenStore | None:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder}/{MANIFEST_NAME} is damaged (at {error}). {_REMEDY}") from None
+
+
+def _refuse_unfinished_upload(path: str) -> None:
+    """Records need no manifest, so those that have arrived would pass for all of them."""
+    folder = os.path.dirname(path) if os.path.basename(path) in SPLIT_NAMES else path
+    if files.exists(f"{folder}/{UNFINISHED_NAME}") and not files.exists(f"{folder}/{MANIFEST_NAME}"):
+        raise UserError(f"The upload to {folder} is unfinished. Run the command that makes it again.")
 
 
 def read_store_manifest(folder: str | os.PathLike[str]) -> dict[str, Any] | None:

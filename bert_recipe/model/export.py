@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import logging
-import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 import safetensors.numpy
 import tensorflow as tf
 
+from bert_recipe import files
 from bert_recipe.data.tokenization import Tokenizer
 from bert_recipe.data.vocabulary import TOKENIZER_CONFIG_NAME
 from bert_recipe.errors import UserError
@@ -55,7 +55,7 @@ def export(
             f"Google's code cannot run a {model.config.model_type} model. Choose another --format."
         )
     origin = model.source.folder
-    if origin is not None and os.path.realpath(origin) == os.path.realpath(output_dir):
+    if origin is not None and files.canonical(origin) == files.canonical(output_dir):
         raise UserError(f"--output_dir={output_dir} is the checkpoint's own folder. Choose another.")
     with publishing(output_dir, _KEY_FILES, format) as staging:
         writers[format](model, staging)

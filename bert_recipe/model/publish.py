@@ -7,13 +7,14 @@ import contextlib
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import safetensors
 import tensorflow as tf
 
-from bert_recipe import files
+from bert_recipe import files, remote
 from bert_recipe.errors import UserError
 
 RECEIPT_NAME = "export.json"  # Lists the files that the next export may replace.
@@ -25,43 +26,51 @@ _STAGING_NAME = ".export-staging"
 @contextlib.contextmanager
 def publishing(output_dir: str, key_files: Collection[str], format: str) -> Iterator[Path]:
     """Yields an empty folder, whose contents then replace an earlier export's. Other files are left alone."""
-    if files.is_remote(output_dir):
-        raise UserError(f"--output_dir={output_dir} is not local. Export to a local folder, and copy it.")
-    folder = Path(output_dir)
-    staging = folder / _STAGING_NAME
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with files.locked(folder / ".export.lock"):
-            earlier = _earlier_files(folder)
-            shutil.rmtree(staging, ignore_errors=True)
-            staging.mkdir()
-            try:
-                yield staging
-                _move_into_place(staging, earlier, key_files, format)
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
+        with _staging(output_dir) as staging:
+            earlier = _earlier_files(output_dir)
+            yield staging
+            _move_into_place(staging, output_dir, earlier, key_files, format)
     except (OSError, tf.errors.OpError, safetensors.SafetensorError) as error:
         cause = (
             getattr(error, "strerror", None) or str(error).strip().rpartition("; ")[2].partition(" [Op")[0]
         )
-        raise UserError(f"Cannot write to --output_dir={folder}: {cause}.") from None
+        raise UserError(f"Cannot write to --output_dir={output_dir}: {cause}.") from None
 
 
-def _earlier_files(folder: Path) -> set[str]:
-    path = folder / RECEIPT_NAME
-    if not path.exists():
+@contextlib.contextmanager
+def _staging(folder: str) -> Iterator[Path]:
+    if files.is_remote(folder):
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(scratch)
+        return
+    staging = Path(folder, _STAGING_NAME)
+    staging.parent.mkdir(parents=True, exist_ok=True)
+    with files.locked(staging.with_name(".export.lock")):
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir()
+        try:
+            yield staging
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _earlier_files(folder: str) -> set[str]:
+    if not files.exists(path := os.path.join(folder, RECEIPT_NAME)):
         return set()
     receipt = files.read_json(path)
     if not isinstance(receipt, dict) or receipt.get("format") != _FORMAT:
         raise UserError(f"{path} was not written by bert-recipe. Choose another --output_dir.")
     if receipt.get("format_version") != FORMAT_VERSION or not isinstance(receipt.get("files"), list):
         raise UserError(f"{path} is from another version of bert-recipe. Choose another --output_dir.")
-    return {name for name in os.listdir(folder) if name in receipt["files"]}
+    return {name for name in files.names_in(folder) if name in receipt["files"]}
 
 
-def _move_into_place(staging: Path, earlier: set[str], key_files: Collection[str], format: str) -> None:
-    folder, names = staging.parent, set(os.listdir(staging))
-    if foreign := sorted(name for name in names - earlier if os.path.lexists(folder / name)):
+def _move_into_place(
+    staging: Path, folder: str, earlier: set[str], key_files: Collection[str], format: str
+) -> None:
+    names = set(os.listdir(staging))
+    if foreign := sorted((names - earlier).intersection(files.names_in(folder))):
         raise UserError(
             f"--output_dir={folder} already has {', '.join(foreign)}, which no export wrote. Nothing was "
             "changed. Choose another folder."
@@ -75,17 +84,30 @@ def _move_into_place(staging: Path, earlier: set[str], key_files: Collection[str
             "complete": complete,
         }
         text = json.dumps(receipt | {"files": sorted(listed)}, indent=2)
-        files.write_atomically(folder / RECEIPT_NAME, text + "\n")
+        files.write_atomically(os.path.join(folder, RECEIPT_NAME), text + "\n")
 
     for path in staging.rglob("*"):
         files.sync(path)
     write_receipt(names | earlier, complete=False)
     # The key file is removed first and added last, so no program loads the folder in between.
     for name in sorted(earlier, key=lambda name: name not in key_files):
-        path = folder / name
-        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
-        files.sync(folder)
+        _remove(os.path.join(folder, name))
     for name in sorted(names, key=lambda name: name in key_files):
-        (staging / name).replace(folder / name)
-        files.sync(folder)
+        _move(staging / name, os.path.join(folder, name))
     write_receipt(names, complete=True)
+
+
+def _remove(target: str) -> None:
+    if files.is_remote(target):
+        remote.remove_tree(target)
+    else:
+        path = Path(target)
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+        files.sync(path.parent)
+
+
+def _move(path: Path, target: str) -> None:
+    if files.is_remote(target):
+        remote.upload_tree(path, target)
+    else:
+        files.sync(path.replace(target).parent)

@@ -129,7 +129,7 @@ def test_the_users_files_are_not_replaced(tmp_path, text, name):
         ({"output_file": "a", "output_dir": "b"}, "either --output_dir or --output_file"),
         ({"output_file": "a,./a"}, "names a file twice"),
         ({"output_file": "."}, "use --output_dir"),
-        ({"output_dir": "gs://bucket/records"}, "local disk"),
+        ({"output_file": "memory://records"}, "local disk"),
         ({"eval_fraction": 0.1}, "needs --output_dir"),
         ({"output_dir": "b", "eval_fraction": 1}, "below 1"),
         ({"max_seq_length": 4}, "at least 5"),
