@@ -144,7 +144,7 @@ def matches_in(folder: str, pattern: str) -> list[str]:
     if pattern == "*":
         names = names_in(folder)
     elif is_remote(folder):
-        root = remote.file_system(folder)._strip_protocol(folder)
+        root = remote.call("read", folder, lambda system: system._strip_protocol(folder))
         found = remote.call("read", folder, lambda system: system.glob(f"{glob.escape(root)}/{pattern}"))
         names = [name.removeprefix(root) for name in found]
     else:

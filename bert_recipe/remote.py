@@ -30,22 +30,24 @@ def refuse_credentials(url: str) -> None:
         )
 
 
-def file_system(url: str) -> Any:
+def file_system(url: str, *, for_bulk: bool = False) -> Any:
+    """Whole files go through a client of their own, so that small requests never queue behind them."""
+    import fsspec  # Slow to import, and most runs never need it.
+
     refuse_credentials(url)
-    return _connect("/".join(url.partition("::")[0].split("/")[:3]), os.getpid())
+    scheme = url.partition("://")[0]
+    try:
+        kind = fsspec.get_filesystem_class(scheme)
+    except ImportError as error:
+        package = "bert-recipe[s3]" if scheme in ("s3", "s3a") else f"fsspec[{scheme}]"
+        raise UserError(f"Cannot reach {url}: {cause_of(error)}. Run: pip install '{package}'") from None
+    return _client(kind, for_bulk, os.getpid(), **kind._get_kwargs_from_urls(url))
 
 
 @functools.cache
-def _connect(root: str, _process: int) -> Any:
-    """One client serves all threads. It keeps no listings, because others change what is stored."""
-    import fsspec  # Slow to import, and most runs never need it.
-
-    try:
-        return fsspec.url_to_fs(root, use_listings_cache=False, skip_instance_cache=True)[0]
-    except ImportError as error:
-        scheme = root.partition("://")[0]
-        package = "bert-recipe[s3]" if scheme in ("s3", "s3a") else f"fsspec[{scheme}]"
-        raise UserError(f"Cannot reach {root}: {cause_of(error)}. Run: pip install '{package}'") from None
+def _client(kind: Any, _for_bulk: bool, _process: int, /, **options: Any) -> Any:
+    """It serves all threads. It keeps no listings, because others change what is stored."""
+    return kind(**options, use_listings_cache=False, skip_instance_cache=True)
 
 
 @contextlib.contextmanager
@@ -58,10 +60,10 @@ def reporting(verb: str, url: str) -> Iterator[None]:
         raise UserError(f"Cannot {verb} {url}: {cause_of(error)}.") from None
 
 
-def call(verb: str, url: str, action: Callable[[Any], Result]) -> Result:
+def call(verb: str, url: str, action: Callable[[Any], Result], *, for_bulk: bool = False) -> Result:
     """`action` gets the file system. It must be safe to repeat."""
     with reporting(verb, url):
-        return patiently(lambda: action(file_system(url)), url)
+        return patiently(lambda: action(file_system(url, for_bulk=for_bulk)), url)
 
 
 def details(url: str) -> dict[str, Any] | None:
@@ -123,7 +125,7 @@ def upload(path: Path, url: str, on_progress: Callable[[], object] = lambda: Non
         make_room(system, url)
         system.put_file(str(path), url, callback=_listener(on_progress))
 
-    call("write", url, put)
+    call("write", url, put, for_bulk=True)
 
 
 def upload_tree(path: Path, url: str) -> None:
@@ -135,7 +137,10 @@ def upload_tree(path: Path, url: str) -> None:
 
 
 def download(url: str, path: Path, on_progress: Callable[[], object] = lambda: None) -> None:
-    call("download", url, lambda system: system.get_file(url, str(path), callback=_listener(on_progress)))
+    def get(system: Any) -> None:
+        system.get_file(url, str(path), callback=_listener(on_progress))
+
+    call("download", url, get, for_bulk=True)
 
 
 def remove(url: str) -> None:

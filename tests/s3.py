@@ -88,4 +88,4 @@ def serving():
             yield server
         finally:
             server.stop()
-            remote._connect.cache_clear()
+            remote._client.cache_clear()

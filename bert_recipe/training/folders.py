@@ -7,6 +7,7 @@ import shutil
 import socket
 import tempfile
 import threading
+import uuid
 from pathlib import Path
 
 from bert_recipe import files, remote
@@ -73,7 +74,7 @@ class LocalFolder(Folder):
         self.workspace, self.staging = Path(path), Path(path, ".staging")
         self._lock_file = self.workspace / ".lock"
         self._held = contextlib.ExitStack()
-        self._signature = f"process {os.getpid()} on {socket.gethostname()}"
+        self._signature = f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}\n"
         self._checking = threading.Lock()
 
     def lock(self, *, inherit: bool) -> None:
@@ -88,10 +89,13 @@ class LocalFolder(Folder):
         with self._checking:
             if (inode := self._inode()) == self._locked_inode:
                 return
-            if inode and (holder := self._holder()) != self._signature:
-                raise UserError(in_use(self.path, holder))
+            if inode and self._stored_signature() != self._signature:
+                raise UserError(self._in_use())
+            if inode and self.is_taken():  # A mounted bucket may give a file another number at any time.
+                self._locked_inode = inode
+                return
             self._lock(_SECONDS_FOR_A_LOOK)
-            self.times_remade += 1
+            self.times_remade += inode is None
 
     def deliver(self, path: Path) -> None:
         self.check()
@@ -112,16 +116,18 @@ class LocalFolder(Folder):
     def _lock(self, wait_seconds: float) -> None:
         try:
             patiently(lambda: self.workspace.mkdir(parents=True, exist_ok=True), self.path)
-            busy = in_use(self.path, self._holder())
-            self._held.enter_context(files.locked(self._lock_file, busy, wait_seconds))
+            self._held.enter_context(files.locked(self._lock_file, self._in_use(), wait_seconds))
             patiently(lambda: self._lock_file.write_text(self._signature), self.path)
         except OSError as error:
             raise UserError(f"Cannot write to --output_dir={self.path}: {cause_of(error)}.") from None
         self._locked_inode = self._inode()
 
-    def _holder(self) -> str:
+    def _in_use(self) -> str:
+        return in_use(self.path, self._stored_signature().partition("\n")[0] or "a process")
+
+    def _stored_signature(self) -> str:
         content = files.read_bytes(self._lock_file) if files.exists(str(self._lock_file)) else b""
-        return content.decode(errors="replace") or "a process"
+        return content.decode(errors="replace")
 
     def _inode(self) -> int | None:
         with files.reading(self._lock_file), contextlib.suppress(FileNotFoundError):
@@ -203,7 +209,7 @@ class RemoteFolder(Folder):
 
     def abandon_staging(self) -> str:
         self._has_failed = True
-        if self._lease.loss or not any(self.staging.glob("*.index")):
+        if not any(self.staging.glob("*.index")):
             return super().abandon_staging()
         return f"This one stays in {self.staging}. A rerun on this machine uploads it, and goes on from it."
 
@@ -214,7 +220,7 @@ class RemoteFolder(Folder):
                 if not (self._has_failed or self._lease.loss):
                     self.flush()
             finally:
-                if not any(self.staging.glob("*.index")):
+                if self._lease.loss or not any(self.staging.glob("*.index")):
                     shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _make_workspace(self) -> None:

@@ -160,8 +160,8 @@ class Storage:
             while not self._attempt(step, tensors, prune):
                 pass
         except (OSError, UserError) as error:
+            self.check()  # If the folder is another job's now, so is what is staged in it.
             remedy = self._folder.abandon_staging()
-            self._folder.check() if self.is_locked else None
             raise UserError(
                 f"Cannot write the checkpoint {self.prefix(step)}: {cause_of(error)}. "
                 f"Earlier checkpoints are whole. {remedy}"
