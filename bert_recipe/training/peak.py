@@ -1,4 +1,4 @@
-"""How fast a card can multiply matrices, by NVIDIA's data sheets."""
+"""How fast a card can multiply matrices, at its nominal rate."""
 
 import re
 

@@ -199,9 +199,14 @@ class MLflow(Tracker):
         import mlflow
 
         self._client = client = mlflow.MlflowClient()
-        if run_id := self.recall(folder):
+        run_id = self.recall(folder)
+        self._sets_status = (
+            self._storage.is_locked or not run_id
+        )  # An evaluation neither ends nor revives a run.
+        if run_id:
             self._run_id = run_id
-            client.update_run(run_id, status="RUNNING")
+            if self._sets_status:
+                client.update_run(run_id, status="RUNNING")
             return
         title = os.environ.get("MLFLOW_EXPERIMENT_NAME") or _PROJECT
         found = client.get_experiment_by_name(title)
@@ -224,7 +229,8 @@ class MLflow(Tracker):
         self._client.log_batch(self._run_id, metrics)
 
     def finish(self) -> None:
-        self._client.set_terminated(self._run_id, "FINISHED" if self._is_complete else "KILLED")
+        if self._sets_status:
+            self._client.set_terminated(self._run_id, "FINISHED" if self._is_complete else "KILLED")
 
 
 class WeightsAndBiases(Tracker):
@@ -244,7 +250,7 @@ class WeightsAndBiases(Tracker):
             config=self.settings,
             allow_val_change=True,
             force=True,  # Without a key it fails, and does not wait at a prompt.
-            settings=wandb.Settings(console="off", login_timeout=1),
+            settings=wandb.Settings(console="off", login_timeout=1, finish_timeout=SECONDS_TO_FINISH),
         )
         # Its own step may not go back, as ours does when a run resumes after a kill.
         self._run.define_metric("*", step_metric="global_step")
