@@ -16,7 +16,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, dataclass_transform
 
 from absl import flags
 
-from bert_recipe import files
+from bert_recipe import files, remote
 from bert_recipe.errors import UserError, suggestion
 
 logger = logging.getLogger(__name__)
@@ -225,6 +225,7 @@ def _items(value: Any) -> Sequence[Any]:
 
 def path(value: str | os.PathLike[str]) -> str:
     """Expands a leading ~, which a shell leaves alone in --name=~/folder."""
+    remote.refuse_credentials(os.fspath(value))
     return os.path.expanduser(value)
 
 

@@ -246,6 +246,7 @@ class ExportConfig(TrainedModelConfig):
 
     output_dir: str = setting("Where to write. An earlier export there is replaced.", parse=path)
     format: Literal["huggingface", "tf1", "saved_model"] = setting("What to write.", default="huggingface")
+    best: bool = setting("Take the run's best checkpoint, not its newest.", default=False)
 
 
 class FillMaskConfig(TrainedModelConfig):

@@ -12,7 +12,7 @@ import safetensors
 from bert_recipe import files, hub
 from bert_recipe.distributed import watchdog
 from bert_recipe.errors import UserError
-from bert_recipe.model import names
+from bert_recipe.model import bundle, names
 from bert_recipe.model.architecture import naming
 from bert_recipe.model.config import ModelConfig, architecture_of
 from bert_recipe.model.head_info import HeadInfo, unnamed_labels
@@ -161,14 +161,12 @@ class HubSource(HuggingFaceSource):
 
 def _open(path: str) -> dict[str, StoredTensor]:
     """One file's tensors, under their own names and in their own layout."""
-    if files.is_remote(path):
-        raise UserError(f"These weights are read from local files only. Copy the folder of {path} here.")
     if files.read_bytes(path, 64).startswith(b"version https://git-lfs"):
         raise UserError(f"{path} is a Git LFS pointer, not the weights. Run: git lfs pull")
     if not path.endswith(".safetensors"):
-        return pytorch.read_tensors(path)
+        return pytorch.read_tensors(bundle.local_file(path))
     try:
-        shard = safetensors.safe_open(path, framework="numpy")
+        shard = safetensors.safe_open(bundle.local_file(path), framework="numpy")
     except (safetensors.SafetensorError, OSError) as error:
         raise UserError(f"Cannot read {path} ({error}). Get a whole copy of it.") from None
 
