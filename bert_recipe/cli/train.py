@@ -126,7 +126,7 @@ def _train(config: FromTextConfig, commands: Commands, work_folder: str) -> None
     if not _is_complete(run_folder, stored := _stored_settings(run_folder)):
         logger.info("The run is not complete, so nothing is exported. Rerun the same command to go on.")
         return
-    commands.run("report", run_folder)
+    commands.run("report", f"./{run_folder}" if run_folder.startswith("-") else run_folder)
     best = ["--best"] if stored.get("keep_best_checkpoint") else []
     commands.run(
         "export", f"--checkpoint={run_folder}", *best, "--format=huggingface", f"--output_dir={model_folder}"

@@ -16,33 +16,22 @@ from bert_recipe.training import lease, stop_file
 from bert_recipe.training.history import read_history
 from tests import processes
 from tests.s3 import SECRET
-from tests.training import runs
+from tests.training import runs, scripted
 
 
-@pytest.fixture(scope="module")
-def local_flags(tmp_path_factory):
-    flags = runs.toy_run(tmp_path_factory.mktemp("inputs"))
-    return flags | {"num_train_steps": 6, "save_checkpoints_steps": 2, "keep_checkpoint_max": 2}
-
-
-@pytest.fixture(scope="module")
-def unbroken(local_flags, tmp_path_factory):
-    return runs.pretrain(tmp_path_factory.mktemp("unbroken"), **local_flags)
-
-
-@pytest.fixture
-def flags(local_flags, s3, tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def _own_machine(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", tempfile.mkdtemp(dir=tmp_path))
-    return local_flags | {"input_files_dir": s3.upload(local_flags["input_files_dir"])}
 
 
 def pretrain(url, flags, *callbacks):
     return bert_recipe.pretrain(bert_recipe.PretrainConfig.from_flags(runs.as_argv(url, **flags)), callbacks)
 
 
-def test_a_run_outlasts_an_outage_obeys_stop_and_ends_as_a_local_one(
-    s3, flags, unbroken, tmp_path, monkeypatch, caplog
-):
+def test_a_run_outlasts_an_outage_obeys_stop_and_ends_as_a_local_one(s3, tmp_path, monkeypatch, caplog):
+    flags = runs.toy_run(tmp_path) | {"num_train_steps": 6, "save_checkpoints_steps": 2}
+    unbroken = runs.pretrain(tmp_path / "unbroken", **flags)
+    flags |= {"input_files_dir": s3.upload(flags["input_files_dir"]), "keep_checkpoint_max": 2}
     caplog.set_level("DEBUG", "bert_recipe")
     monkeypatch.setattr(stop_file, "REMOTE_POLL_SECONDS", 0)
     url = f"{s3.bucket()}/run[1]"
@@ -59,7 +48,9 @@ def test_a_run_outlasts_an_outage_obeys_stop_and_ends_as_a_local_one(
             s3.start()
             assert not files.exists(f"{url}/STOP")
             files.write_atomically(f"{url}/STOP", "")
-        time.sleep(0.3 * (update.step >= 3))
+        for thread in threading.enumerate():  # The chief looks for the file in the background.
+            if thread.name == "stop file" and update.step >= 3 and thread.is_alive():
+                thread.join()
 
     stopped = pretrain(url, flags, interfere)
     assert (stopped.stopped_by, stopped.checkpoint) == (f"{url}/STOP", f"{url}/model.ckpt-{seen[-1]}")
@@ -84,10 +75,10 @@ def test_a_run_outlasts_an_outage_obeys_stop_and_ends_as_a_local_one(
     runs.assert_identical(copy, unbroken)
 
 
-def test_a_checkpoint_whose_upload_was_killed_does_not_count(s3, flags, unbroken, tmp_path, monkeypatch):
+def test_a_checkpoint_whose_upload_was_killed_does_not_count(s3, tmp_path, monkeypatch):
     url, killed = f"{s3.bucket()}/run", threading.Event()
     other_machine = processes.environment(TMPDIR=tempfile.mkdtemp(dir=tmp_path))
-    argv = processes.command("run_pretraining.py", *runs.as_argv(url, **flags))
+    argv = processes.command("-m", "tests.training.scripted", url)
 
     def kill(method, path):
         if method == "PUT" and path.endswith("model.ckpt-4.index") and not killed.is_set():
@@ -104,14 +95,11 @@ def test_a_checkpoint_whose_upload_was_killed_does_not_count(s3, flags, unbroken
 
     monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.1)
     steps = []
-    pretrain(url, flags, lambda update: steps.append(update.step))
-    assert steps == [3, 4, 5, 6]
-    runs.assert_identical(s3.download(url, tmp_path / "copy"), unbroken)
+    scripted.train(url, lambda update: steps.append(update.step), save_checkpoints_steps=5)
+    assert steps == list(range(3, 11))
+    assert not files.exists(f"{url}/model.ckpt-4.data-00000-of-00001")
 
-
-def test_a_local_run_branches_from_a_remote_checkpoint_with_one_download(s3, flags, unbroken, tmp_path):
-    source = s3.upload(unbroken)
     s3.requests.clear()
-    runs.pretrain(tmp_path / "run", **flags, resume_from=f"{source}/model.ckpt-4")
-    runs.assert_identical(tmp_path / "run", unbroken)
-    assert sum(method == "GET" and "ckpt-4.data" in path for method, path, _ in s3.requests) == 1
+    scripted.train(tmp_path / "branch", resume_from=f"{url}/model.ckpt-5")
+    assert sum(method == "GET" and "ckpt-5.data" in path for method, path, _ in s3.requests) == 1
+    runs.assert_identical(s3.download(url, tmp_path / "copy"), tmp_path / "branch")
