@@ -241,9 +241,10 @@ def _replacing_local(target: Path) -> Iterator[Path]:
         sync(partial)
         partial.replace(target)
         sync(target.parent)
-    finally:
+    except BaseException:
         with contextlib.suppress(OSError):
             partial.unlink()
+        raise
 
 
 def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
