@@ -62,7 +62,8 @@ def reading(path: str | os.PathLike[str]) -> Iterator[Any]:
 class _PatientFile(io.FileIO):
     """After a passing error it opens its file again, because a stale handle stays stale."""
 
-    read, readall = io.RawIOBase.read, io.RawIOBase.readall  # These go through `readinto`.
+    # Unlike FileIO's own, these go through `readinto`.
+    read, readall = io.RawIOBase.read, io.RawIOBase.readall  # type: ignore[assignment]
 
     def readinto(self, buffer: Any) -> int:
         try:

@@ -114,7 +114,11 @@ def make_room(system: Any, url: str) -> None:
 
 
 def write(url: str, content: bytes) -> None:
-    call("write", url, lambda system: make_room(system, url) or system.pipe_file(url, content))
+    def put(system: Any) -> None:
+        make_room(system, url)
+        system.pipe_file(url, content)
+
+    call("write", url, put)
 
 
 def upload(path: Path, url: str, on_progress: Callable[[], object] = lambda: None) -> None:

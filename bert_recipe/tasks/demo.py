@@ -65,7 +65,7 @@ def show_what_it_learnt(result: Result, store: TokenStore) -> None:
     logger.info(
         "The held-out loss is %.2f. Guessing from the pieces' frequencies, without context, gives %.2f.",
         result.metrics["masked_lm_loss"],
-        -np.log(store.frequencies()[store.splits["eval"].tokens]).mean(),
+        -np.log(store.frequencies()[store.splits["eval"].tokens[:]]).mean(),
     )
     trained = TrainedModel(result.checkpoint)
     for text in _GAPS:

@@ -75,6 +75,7 @@ class LocalFolder(Folder):
         self._lock_file = self.workspace / ".lock"
         self._held = contextlib.ExitStack()
         self._signature = f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}\n"
+        self._locked_inode: int | None = None
         self._checking = threading.Lock()
 
     def lock(self, *, inherit: bool) -> None:
