@@ -1,5 +1,6 @@
 """What every update rule shares. A new optimizer is one subclass of `Rule`, as `adam.py` shows."""
 
+import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -8,8 +9,17 @@ import tensorflow as tf
 
 from bert_recipe.errors import UserError
 from bert_recipe.optim.schedule import Schedule
+from bert_recipe.plurals import counted
 
-NO_DECAY = ("LayerNorm", "layer_norm", "bias")
+logger = logging.getLogger(__name__)
+
+# Biases and the parameters of norms, by the end of a weight's name. The start is a model's or a layer's
+# name, which its user chose.
+NO_DECAY = (
+    r"(?i)bias(?!.*(/|kernel|weight|embedding))",
+    r"(?i)(^|[/_.])(gamma|beta|scale)(_\d+)?$",
+    r"(?i)(norm|normalization|(^|[/_.])ln)(_?\d+|_f)?([/_.](weight|offset|shift|g|b|w))?$",
+)
 LearningRate = float | Callable[[tf.Tensor], tf.Tensor]
 
 
@@ -24,10 +34,11 @@ def zeros_like(variable: tf.Variable, name: str) -> tf.Variable:
 
 
 def name_matcher(option: str, patterns: Iterable[str] | None) -> Callable[[str], bool]:
+    """One string may hold several patterns with commas between them, as a flag does."""
+    if isinstance(patterns, str):
+        patterns = filter(None, map(str.strip, patterns.split(",")))
     try:
-        compiled = [
-            re.compile(text) for text in ([patterns] if isinstance(patterns, str) else patterns or ())
-        ]
+        compiled = [re.compile(text) for text in patterns or ()]
     except re.error as error:
         raise UserError(f"{option}: {error.pattern!r} is not a regular expression ({error.msg}).") from None
     return lambda name: any(pattern.search(name) for pattern in compiled)
@@ -156,11 +167,18 @@ class Rule(tf.Module):
     def track(self, variables: Sequence[Any]) -> list[Parameter]:
         """Each variable's state, which is made the first time it is asked for."""
         known = {id(parameter.variable): parameter for parameter in self.parameters}
+        count_before = len(known)
         for variable in variables:
             if id(as_tf_variable(variable)) not in known:
                 with tf.init_scope():
                     self.parameters.append(Parameter(variable, self))
                 known[id(as_tf_variable(variable))] = self.parameters[-1]
+        if len(known) > count_before and self.weight_decay_rate:
+            decayed = sum(self.decays(parameter.path) for parameter in self.parameters)
+            logger.log(
+                logging.INFO if decayed else logging.WARNING,
+                f"Weight decay applies to {counted(decayed, 'variable')}, and spares {len(known) - decayed}.",
+            )
         return [known[id(as_tf_variable(variable))] for variable in variables]
 
     def slots(self, parameter: Parameter) -> Slots:

@@ -196,3 +196,35 @@ def test_loss_scale_never_becomes_infinite():
 def test_bad_options_are_named(options, message):
     with pytest.raises(UserError, match=message):
         create_optimizer(lambda: 0.0, 0.1, 10, 0, **{"variables": [tf.Variable(1.0)], **options})
+
+
+def decayed(variables, **options):
+    train_op = create_optimizer(lambda: 0.0, 0.1, 10, 0, variables=variables, **options)
+    return [one.path for one in train_op.parameters if train_op.optimizer.slots(one).decays]
+
+
+def test_by_default_exactly_the_biases_and_the_norms_are_spared(caplog):
+    layers = tf.keras.layers
+    model = tf.keras.Sequential(
+        [
+            layers.Embedding(3, 2, name="unbiased"),
+            layers.LayerNormalization(name="ln_1"),
+            layers.Dense(2, name="after_layer_norm"),
+            layers.BatchNormalization(name="steady"),
+            layers.RMSNormalization(name="last"),
+        ],
+        name="bias_detector",
+    )
+    model.build((None, 1))
+    by_hand = [tf.Variable([0.0], name=name) for name in ("ln_f/g", "norm1.weight", "bias_model/w", "lora_b")]
+    with caplog.at_level("INFO", "bert_recipe"):
+        assert decayed(model.trainable_variables + by_hand) == [
+            *("bias_detector/unbiased/embeddings", "bias_detector/after_layer_norm/kernel"),
+            *("bias_model/w", "lora_b"),
+        ]
+    assert "Weight decay applies to 4 variables, and spares 8." in caplog.text
+
+
+def test_exclusions_in_one_string_are_read_as_the_flag_reads_them():
+    variables = [tf.Variable([0.0], name=name) for name in ("kernel", "bias", "LayerNorm/gamma")]
+    assert decayed(variables, exclude_from_weight_decay="LayerNorm, bias,") == ["kernel"]
