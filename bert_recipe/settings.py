@@ -4,7 +4,6 @@ Its flag, its checks, its line in the help and its part in the resume check all 
 """
 
 import dataclasses
-import json
 import logging
 import math
 import operator
@@ -16,7 +15,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, dataclass_transform
 
 from absl import flags
 
-from bert_recipe import files, remote
+from bert_recipe import flagfile, remote
 from bert_recipe.errors import UserError, suggestion
 
 logger = logging.getLogger(__name__)
@@ -42,7 +41,7 @@ class Setting(NamedTuple):
         try:
             value = self.parse(self.value) if self.parse else _as_type(self.kind, self.value)
             if self.kind in (int, float) and not self.minimum <= value <= self.maximum:
-                bound = f"least {self.minimum:g}" if value < self.minimum else f"most {self.maximum:g}"
+                bound = f"least {self.minimum:,}" if value < self.minimum else f"most {self.maximum:,}"
                 raise ValueError(f"must be at {bound}")
         except (ValueError, TypeError) as error:
             raise UserError(f"--{self.name}={self.value}: {error}.") from None
@@ -120,8 +119,10 @@ class Settings:
             raise UserError(f"Unknown flag --{error.flagname}.{nearest or ' See --help.'}") from None
         except flags.Error as error:
             raise UserError(str(error).removeprefix("flag ")) from None
-        if words and not cls.ARGUMENTS:
-            raise UserError(f"Unexpected argument {words[0]!r}. Write flags as --name=value.")
+        if any(words) and not cls.ARGUMENTS:  # NVIDIA's scripts pass "" in place of a flag that is off.
+            raise UserError(
+                f"Unexpected argument {next(filter(None, words))!r}. Write flags as --name=value."
+            )
         for name in (name for name in switches + ignored if parser[name].present):
             logger.warning("--%s has no meaning here and is ignored.", name)
         given = (one._replace(value=parser[name].value) for name, one in declared.items())
@@ -148,9 +149,7 @@ class Settings:
         ]
 
     def to_flagfile(self) -> str:
-        """A flag a line. One that a line could not hold as it is becomes a JSON string."""
-        lines = (w if w.isprintable() and w == w.strip() else json.dumps(w) for w in self.to_flags())
-        return "".join(f"{line}\n" for line in lines)
+        return flagfile.as_text(self.to_flags())
 
 
 def walk(config: Settings | type[Settings], defaults: Any = None) -> Iterator[Setting]:
@@ -281,8 +280,5 @@ def _expand_flagfiles(argv: Sequence[str], parents: tuple[str, ...] = ()) -> lis
         name = next(filter(os.path.isfile, (name, beside)), packaged(name, "{}.flags", "presets/{}.flags"))
         if os.path.realpath(name) in parents:
             raise UserError(f"The flagfile {name} includes itself.")
-        lines = [line.strip() for line in files.read_text(name).split("\n")]
-        lines = [files.parse_json(line, name) if line.startswith('"') else line for line in lines]
-        kept = [line for line in lines if line and not line.startswith(("#", "//"))]
-        expanded += _expand_flagfiles(kept, (*parents, os.path.realpath(name)))
+        expanded += _expand_flagfiles(flagfile.read(name), (*parents, os.path.realpath(name)))
     return expanded

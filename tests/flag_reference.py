@@ -8,6 +8,8 @@ INTRODUCTION = """# Flags
 
 `bert-recipe COMMAND --help` shows the same. `--flagfile=FILE` reads flags from a file, one a line,
 and a later flag overrides an earlier one. A switch is written `--name`, `--noname` or `--name=true`.
+A line with several flags, a comment, a quoted value or a final backslash is read as a shell would read it,
+without variables.
 Where no such file exists, `--flagfile` and `--bert_config_file` take the name of a packaged one
 from `configs/`, such as `lamb_phase1`, `40gb_phase2` or `base`.
 """
