@@ -20,8 +20,12 @@ from bert_recipe.model.sources import pytorch
 from bert_recipe.model.sources.base import Source, StoredTensor
 
 WEIGHTS_NAME = "model.safetensors"
-SHARD_INDEX_NAME = f"{WEIGHTS_NAME}.index.json"
-WEIGHTS_NAMES = (WEIGHTS_NAME, SHARD_INDEX_NAME, "pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHTS_NAMES = (
+    WEIGHTS_NAME,
+    f"{WEIGHTS_NAME}.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 WEIGHTS_ENDINGS = (".safetensors", ".bin", ".pt", ".pth")
 CLASS_ENDINGS = {
     "classification": "ForSequenceClassification",
@@ -29,7 +33,6 @@ CLASS_ENDINGS = {
     "question_answering": "ForQuestionAnswering",
     "token_classification": "ForTokenClassification",
 }
-CONVERSION_ADVICE = "Load the model in transformers, and call save_pretrained to convert it."
 _CONSTANTS = (".position_ids", ".token_type_ids", ".inv_freq")  # Some versions save them with the weights.
 
 
@@ -108,7 +111,9 @@ class HuggingFaceSource(Source):
     def _shards(self) -> list[str]:
         wanted = [self._weights_name] if self._weights_name else WEIGHTS_NAMES
         if not (path := next(filter(None, map(self.file, wanted)), None)):
-            raise UserError(f"{self.name} has no {WEIGHTS_NAME} or pytorch_model.bin. {CONVERSION_ADVICE}")
+            raise UserError(
+                f"{self.name} has no {WEIGHTS_NAME} or pytorch_model.bin. Choose a model that has one."
+            )
         if not path.endswith(".index.json"):
             return [path]
         try:
@@ -131,9 +136,6 @@ class HuggingFaceSource(Source):
                     f"{self.name} has {decoder.stored_name}, which is not tied to its word embeddings. Only "
                     "a tied decoder is implemented. Choose another model."
                 )
-
-
-SafetensorsSource = HuggingFaceSource
 
 
 class HubSource(HuggingFaceSource):
