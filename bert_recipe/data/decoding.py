@@ -2,18 +2,15 @@
 
 import codecs
 import io
-import json
 import logging
 import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO
-
-from xopen import xopen
+from typing import BinaryIO
 
 from bert_recipe import files
-from bert_recipe.data import tfrecord
+from bert_recipe.data import compression, tfrecord
 from bert_recipe.data.corpus.settings import MAX_DOCUMENT_CHARACTERS
 from bert_recipe.errors import UserError
 
@@ -21,18 +18,15 @@ logger = logging.getLogger(__name__)
 
 Line = tuple[int, str]  # Its number, from 1, and its text.
 
-JSON_LINES = (".jsonl", ".ndjson")
-_HEAD_BYTES = 1 << 16
+MAX_LABELLED_CHARACTERS = 2_000_000_000  # Such a file is held in memory. MNLI's has a fifth of this.
+MAX_BLANK_LINES = 2_000_000  # In a row. A spreadsheet may save a million.
 _OTHER_FORMATS = {
     rb"PK\x03\x04": "a zip archive or an Office document. Unpack it, or save it as plain text",
     rb".{257}ustar(\x00|  \x00)": "a tar archive. Unpack it",
     rb"%PDF-": "a PDF. Extract its text",
     rb"\{\\rtf": "in Rich Text Format. Save it as plain text",
 }
-_OTHER_TABLES = {
-    **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "a workbook. Save the sheet as CSV"),
-    ".parquet": "Parquet. Convert it to JSON Lines",
-}
+_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 # A decoder works ahead of the line being read, so its own error could not tell the line. This handler
 # leaves a character that no valid text decodes to, and the line is found by that.
 _UNDECODABLE = "\udfff"
@@ -67,30 +61,25 @@ def stripped(lines: Iterable[Line]) -> Iterator[Line]:
 
 def read_lines(path: str, encoding: str = "utf-8", *, compose_accents: bool = True) -> list[str]:
     """All lines of a labelled file. They keep their tabs, which at a line's edge stand for empty cells."""
-    if kind := _OTHER_TABLES.get(extension(path)):
-        raise UserError(f"{path} is {kind}.")
+    if extension(path) in _WORKBOOKS:
+        raise UserError(f"{path} is a workbook. Save the sheet as CSV.")
     with files.open_binary(path) as file:
-        text = "".join(line.lstrip("\ufeff") for line in _decode(file, path, encoding))
+        lines = _decode(file, path, encoding, MAX_LABELLED_CHARACTERS + 1)
+        remedy = "Labelled data is held in memory, so use a part of it."
+        text = joined((line.lstrip("\ufeff") for line in lines), path, MAX_LABELLED_CHARACTERS, remedy)
     if compose_accents:  # macOS stores them apart, and a cased vocabulary knows only the composed letters.
         text = unicodedata.normalize("NFC", text)
     return text.replace("\0", "").rstrip("\x1a").split("\n")
 
 
-def json_objects(lines: Iterable[Line], path: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Parses JSON Lines, and yields each object with the number of its line."""
-    for number, line in lines:
-        if not line.strip():
-            continue
-        try:
-            record, fault = json.loads(line, strict=False), "not a JSON object"
-        except (ValueError, RecursionError) as error:
-            record, fault = None, f"not valid JSON ({getattr(error, 'msg', error)})"
-        if not isinstance(record, dict):
-            raise UserError(
-                f"{path}, line {number}: {fault}. JSON Lines has one whole object on each line. Mend the "
-                "line, or convert a JSON array with jq -c '.[]'."
-            )
-        yield number, record
+def joined(parts: Iterable[str], path: str, limit: int, remedy: str) -> str:
+    """The whole text of a file, unless it has over `limit` characters."""
+    kept, characters = [], 0
+    for part in parts:
+        if (characters := characters + len(part)) > limit:
+            raise UserError(f"{path} has over {limit:,} characters, which is the limit. {remedy}")
+        kept.append(part)
+    return "".join(kept)
 
 
 def document_too_long(place: str) -> UserError:
@@ -100,29 +89,29 @@ def document_too_long(place: str) -> UserError:
     )
 
 
-def _decode(file: Any, path: str, named_encoding: str, max_line_length: int = -1) -> Iterator[str]:
-    number = 0
-    try:
-        # The wrapper has no name, so xopen goes by the contents. A browser may unpack a.gz and keep its name.
-        content: Any = xopen(io.BufferedRWPair(file, io.BytesIO()), "rb", threads=0)  # type: ignore[call-overload]
-        content = io.BufferedReader(content, _HEAD_BYTES)
-        encoding = files.encoding_of(head := content.peek(_HEAD_BYTES), named_encoding)
-        _check_is_text(head, path, encoding)
-        with io.TextIOWrapper(content, encoding, errors="bert_recipe.mark") as text:
-            while line := text.readline(max_line_length):
-                number += 1
-                if _UNDECODABLE in line:
-                    raise UserError(
-                        f"{path}, line {number}: not valid {encoding}. Save the file as UTF-8, or name its "
-                        "encoding, such as --encoding=cp1252."
-                    )
-                yield line
-    except UserError:
-        raise
-    except Exception as error:  # Each decompressor has its own kinds of error.
-        raise UserError(
-            f"Cannot read {path} beyond line {number}: {error}. Get a whole copy of it."
-        ) from None
+def _decode(file: BinaryIO, path: str, named_encoding: str, max_line_length: int) -> Iterator[str]:
+    number = last_with_text = 0
+    content = compression.unpacked(file, path)
+    encoding = files.encoding_of(head := content.peek(compression.BUFFER_BYTES), named_encoding)
+    _check_is_text(head, path, encoding)
+    if encoding in ("utf-16", "utf-32") and not head.startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")):
+        raise UserError(f"{path} has no byte-order mark. Name its order too, as in --encoding={encoding}-le.")
+    with io.TextIOWrapper(content, encoding, errors="bert_recipe.mark") as text:
+        while line := text.readline(max_line_length):
+            number += 1
+            if _UNDECODABLE in line:
+                raise UserError(
+                    f"{path}, line {number}: not valid {encoding}. Save the file as UTF-8, or name its "
+                    "encoding, such as --encoding=cp1252."
+                )
+            if not line.isspace():
+                last_with_text = number
+            elif number - last_with_text > MAX_BLANK_LINES:
+                raise UserError(
+                    f"{path} has over {MAX_BLANK_LINES:,} blank lines after line {last_with_text}, which is "
+                    "the limit. Remove them."
+                )
+            yield line
 
 
 def _check_is_text(head: bytes, path: str, encoding: str) -> None:

@@ -7,10 +7,17 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bert_recipe.data import tfrecord
 from bert_recipe.data.manifest import find_manifest
 from bert_recipe.data.progress import show_progress
-from bert_recipe.data.records import FEATURES, PREDICTION_FEATURES, TOKEN_FEATURES, Features, RecordSet
+from bert_recipe.data.records import (
+    FEATURES,
+    LABEL,
+    PREDICTION_FEATURES,
+    TOKEN_FEATURES,
+    Features,
+    RecordSet,
+    parse_features,
+)
 from bert_recipe.data.store import TokenStore
 from bert_recipe.data.tokenization import load_tokenizer
 from bert_recipe.data.vocabulary import Vocabulary
@@ -36,7 +43,7 @@ def describe_records(
         totals["positions"] += len(features["input_mask"])
         totals["tokens"] += int(np.count_nonzero(features["input_mask"]))
         totals["targets"] += int(np.count_nonzero(features["masked_lm_weights"]))
-        totals["random"] += int(features["next_sentence_labels"][0])
+        totals[_pairing(features)] += 1
         largest_id = max(largest_id, features["input_ids"].max(), features["masked_lm_ids"].max())
         if len(examples) < num_examples:
             examples.append(features)
@@ -45,12 +52,12 @@ def describe_records(
     for (length, predictions), count in shapes.most_common():
         share = f" ({count:,} records; one run cannot mix shapes)" if len(shapes) > 1 else ""
         rows.append(("Shape", f"{length} tokens, up to {predictions} predictions{share}"))
-    random_share = totals["random"] / records
+    pairs = f"{totals['True next'] / records:.1%} true, {totals['Random next'] / records:.1%} random"
     rows += [
         ("Mean length", f"{totals['tokens'] / records:.1f} tokens"),
         ("Padding", f"{1 - totals['tokens'] / totals['positions']:.1%}"),
         ("Masked", f"{totals['targets'] / max(totals['tokens'], 1):.1%} of the tokens"),
-        ("Next sentence", f"{1 - random_share:.1%} true, {random_share:.1%} random"),
+        ("Next sentence", "no labels" if totals["Text"] == records else pairs),
         ("Largest id", f"{largest_id:,}"),
     ]
     for manifest in {found.path: found for found in map(find_manifest, counts) if found}.values():
@@ -69,8 +76,7 @@ def describe_records(
         hint = "" if vocabulary else " --vocab_file turns ids into text."
         lines += ["", "  Targets are shown as {input|answer}." + hint]
     for features in examples:
-        label = "Random" if features["next_sentence_labels"][0] else "True"
-        text = f"{label} next: {_decode(features, vocabulary)}"
+        text = f"{_pairing(features)}: {_decode(features, vocabulary)}"
         lines += ["", textwrap.indent(textwrap.fill(text, _WIDTH, break_on_hyphens=False), "  ")]
     return "\n".join(lines)
 
@@ -109,13 +115,19 @@ def _read(records: RecordSet) -> Iterator[Features]:
 
 
 def _parse(payload: bytes) -> Features:
-    features = tfrecord.parse_example(payload)
+    features = parse_features(payload)
     if missing := [name for name in FEATURES if not len(features.get(name, ()))]:
         raise ValueError(f"it has no {', '.join(missing)}")
     for names in (TOKEN_FEATURES, PREDICTION_FEATURES):
         if len({len(features[name]) for name in names}) > 1:
             raise ValueError(f"{', '.join(names)} differ in length")
     return features
+
+
+def _pairing(features: Features) -> str:
+    if not len(features.get(LABEL, ())):
+        return "Text"
+    return "Random next" if features[LABEL][0] else "True next"
 
 
 def _decode(features: Features, vocabulary: Vocabulary | None) -> str:

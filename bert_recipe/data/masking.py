@@ -3,6 +3,7 @@
 import numpy as np
 
 from bert_recipe.data.tokenization import Tokenizer
+from bert_recipe.data.words import WordFinder
 
 MASKED_SHARE = 0.8
 REPLACED_SHARE = 0.1  # The other targets stay as they are.
@@ -19,8 +20,14 @@ class Masker:
     """Masks records. The result depends only on the tokens and on the state of the generator."""
 
     def __init__(
-        self, tokenizer: Tokenizer, masked_lm_prob: float, max_predictions: int, whole_word: bool = False
+        self,
+        tokenizer: Tokenizer,
+        masked_lm_prob: float,
+        max_predictions: int,
+        whole_word: bool = False,
+        word_finder: WordFinder | None = None,
     ) -> None:
+        self._word_finder = word_finder
         self.vocab_size = len(tokenizer)
         self._masked_lm_prob = masked_lm_prob
         self.max_predictions = max_predictions
@@ -37,15 +44,24 @@ class Masker:
 
         Returns the masked ids, the targets' positions in rising order, and the ids that stood there.
         """
-        masked_ids, is_target = self.mask_batch(token_ids[None], np.array([len(token_ids)]), rng)
+        continues = self._word_finder.in_ids(token_ids)[None] if self._word_finder else None
+        masked_ids, is_target = self.mask_batch(token_ids[None], np.array([len(token_ids)]), rng, continues)
         positions = np.flatnonzero(is_target)
         return masked_ids[0], positions, token_ids[positions]
 
     def mask_batch(
-        self, token_ids: np.ndarray, lengths: np.ndarray, rng: np.random.Generator
+        self,
+        token_ids: np.ndarray,
+        lengths: np.ndarray,
+        rng: np.random.Generator,
+        continues: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Masks padded examples. Returns the masked ids and where the targets are, both [batch, width]."""
-        is_target = self._choose_targets(token_ids, lengths, rng)
+        """Masks padded examples. Returns the masked ids and where the targets are, both [batch, width].
+
+        `continues` says which tokens belong to the word before them, where their ids do not.
+        """
+        continues = self._joins_previous[token_ids] if continues is None else continues
+        is_target = self._choose_targets(token_ids, lengths, rng, continues)
         originals = token_ids[is_target]
         draws = rng.random(len(originals))
         shown = np.where(draws < MASKED_SHARE, self._mask_id, originals)
@@ -56,7 +72,7 @@ class Masker:
         return masked_ids, is_target
 
     def _choose_targets(
-        self, token_ids: np.ndarray, lengths: np.ndarray, rng: np.random.Generator
+        self, token_ids: np.ndarray, lengths: np.ndarray, rng: np.random.Generator, continues: np.ndarray
     ) -> np.ndarray:
         """Takes words in random order, passing over those that no longer fit in an example's quota.
 
@@ -64,7 +80,7 @@ class Masker:
         """
         batch, width = token_ids.shape
         is_text = self._can_be_target[token_ids] & (np.arange(width) < lengths[:, None])
-        continues = self._joins_previous[token_ids] & is_text
+        continues = continues & is_text
         continues[:, 0] = False
         continues[:, 1:] &= is_text[:, :-1]
 

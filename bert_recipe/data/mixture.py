@@ -20,6 +20,7 @@ from bert_recipe.data.store import StoreSplit
 from bert_recipe.data.stream import STEADY, Cursor, Stage, Stream
 from bert_recipe.data.stretches import Stretches, Text, TextMasker, most_targets
 from bert_recipe.data.tokenization import Tokenizer
+from bert_recipe.data.words import WordFinder
 
 EVALUATION_RATE = 0.15
 _FEWEST_HELD_OUT_TOKENS = 500  # Less text is masked several times over, or it might have no target at all.
@@ -75,6 +76,7 @@ class Mixture(Stream):
         whole_word: bool,
         seed: int,
         first_rate: float | None = None,
+        word_finder: WordFinder | None = None,
     ) -> None:
         """The masking rate is `first_rate` at the start of its ramp, and `rate` at the end."""
         self._first_rate = rate if first_rate is None else first_rate
@@ -82,7 +84,7 @@ class Mixture(Stream):
         self._stretches = [Stretches(source.split, max_length) for source in sources]
         for source in sources:
             source.split.expect_scattered_reads()
-        self._masker = TextMasker(tokenizer, whole_word)
+        self._masker = TextMasker(tokenizer, whole_word, word_finder)
         self._orders = functools.cache(self._make_orders)
         self.max_length, self.max_positions = (
             max_length,

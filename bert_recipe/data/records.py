@@ -13,14 +13,15 @@ import json
 import logging
 import os
 import re
+import shutil
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from bert_recipe import files
-from bert_recipe.data import order, tfrecord
-from bert_recipe.data.dataset import Example
+from bert_recipe.data import compression, order, tfrecord
+from bert_recipe.data.dataset import Example, Subset
 from bert_recipe.data.masking import Masker
 from bert_recipe.distributed.world import World
 from bert_recipe.errors import UserError
@@ -31,15 +32,23 @@ Features = dict[str, np.ndarray]
 
 TOKEN_FEATURES = ("input_ids", "input_mask", "segment_ids")
 PREDICTION_FEATURES = ("masked_lm_positions", "masked_lm_ids", "masked_lm_weights")
-_LABEL = "next_sentence_labels"
-FEATURES = (*TOKEN_FEATURES, *PREDICTION_FEATURES, _LABEL)
+LABEL = "next_sentence_labels"  # Records for masked tokens alone lack it.
+FEATURES = (*TOKEN_FEATURES, *PREDICTION_FEATURES)
+_MODEL_GARDEN_NAMES = {"input_word_ids": "input_ids", "input_type_ids": "segment_ids"}
 _RECORDS_PER_BLOCK = 64
 _INDEX_FOLDER = "index-v1"  # In the cache, since the records' own folder may be read-only.
+_UNPACKED_FOLDER = "unpacked-v1"
 _COMPANION_NAME = re.compile(
     r"^(readme|licen[cs]e|notice|checksums?|(md5|sha\d+)sums?|_success$|thumbs\.db$|desktop\.ini$)"
     r"|\.(txt|md|rst|json|ya?ml|log|csv|tsv|sh|py|md5|sha\d+|crc|idx|index)$",
     re.IGNORECASE,
 )
+
+
+def parse_features(payload: bytes) -> Features:
+    """Under the names of Google's code. Raises ValueError if `payload` is not an example."""
+    features = tfrecord.parse_example(payload)
+    return {_MODEL_GARDEN_NAMES.get(name, name): values for name, values in features.items()}
 
 
 def find_record_files(sources: Iterable[str | os.PathLike[str]]) -> list[str]:
@@ -72,13 +81,30 @@ class _Index(NamedTuple):
     block_offsets: list[int]
 
 
+def _cache_key(path: str) -> str:
+    """Changes whenever the file does."""
+    return hashlib.sha256(json.dumps([files.canonical(path), *files.version(path)]).encode()).hexdigest()
+
+
+def _unpacked_copy(path: str) -> str | None:
+    """A compressed file has no random access, so each host unpacks it once, into the cache."""
+    head = files.read_bytes(path, tfrecord.HEADER.size)
+    if tfrecord.is_header(head) or not head.startswith(compression.MAGIC):
+        return None
+    place = hashlib.sha256(os.fsencode(files.canonical(path))).hexdigest()
+    copy = files.cache_dir() / _UNPACKED_FOLDER / place / f"{_cache_key(path)}.tfrecord"
+    with files.locked(copy.with_name("lock")):
+        if not copy.exists():
+            for outdated in copy.parent.glob("*.tfrecord*"):
+                outdated.unlink()
+            with files.open_binary(path) as file, files.replacing(copy) as partial, partial.open("wb") as out:
+                shutil.copyfileobj(compression.unpacked(file, path), out)
+    return str(copy)
+
+
 def _load_index(path: str) -> _Index:
     """The index of `path`, from the cache if the file has not changed since the index was made."""
-    with files.reading(path) as remote:
-        # Unlike the modification time, the change time cannot be preserved by a tool that rewrites the file.
-        version: Any = [remote.ukey(path)] if remote else [(stat := os.stat(path)).st_size, stat.st_ctime_ns]
-    key = hashlib.sha256(json.dumps([files.canonical(path), *version]).encode()).hexdigest()
-    cached = files.cache_dir() / _INDEX_FOLDER / f"{key}.json"
+    cached = files.cache_dir() / _INDEX_FOLDER / f"{_cache_key(path)}.json"
     with contextlib.suppress(UserError, TypeError):
         return _Index(**files.read_json(cached))
     index = _scan(path)
@@ -89,7 +115,7 @@ def _load_index(path: str) -> _Index:
 
 def _scan(path: str) -> _Index:
     digest, offsets, count = hashlib.sha256(), [], 0
-    for offset, payload in tfrecord.read_records(path):
+    for offset, payload in tfrecord.read_records(path, unpacked=_unpacked_copy(path)):
         if count % _RECORDS_PER_BLOCK == 0:
             offsets.append(offset)
         digest.update(payload)
@@ -123,6 +149,7 @@ class RecordSet:
         self._offsets = [np.array(index.block_offsets, np.int64) for index in indexes]
         # The cache holds one pool of the training order, each of whose blocks may overlap two of a file's.
         self._block = functools.lru_cache(2 * order.BLOCKS_PER_POOL)(self._read_block)
+        self._unpacked_copy = functools.cache(_unpacked_copy)
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -144,7 +171,8 @@ class RecordSet:
         return file, index - self.starts[file]
 
     def _read_block(self, file: int, block: int) -> list[bytes]:
-        records = tfrecord.read_records(self.paths[file], int(self._offsets[file][block]))
+        path, offset = self.paths[file], int(self._offsets[file][block])
+        records = tfrecord.read_records(path, offset, unpacked=self._unpacked_copy(path))
         return [payload for _, payload in itertools.islice(records, _RECORDS_PER_BLOCK)]
 
 
@@ -159,7 +187,7 @@ class Limits(NamedTuple):
 
 
 class PretrainingRecords:
-    """The records of Google's and NVIDIA's recipes as a `Dataset`."""
+    """The records of Google's code, NVIDIA's recipe and Model Garden as a `Dataset`."""
 
     def __init__(self, records: RecordSet, limits: Limits, rank: int = 0, ranks: int = 1) -> None:
         """Checks the first record of each of this rank's files. The rest are checked as they are read."""
@@ -169,7 +197,7 @@ class PretrainingRecords:
         self.fingerprint = records.fingerprint
         first = self._features(0)
         self.max_length, self.max_positions = len(first["input_ids"]), len(first["masked_lm_ids"])
-        self._stored_positions = self.max_positions
+        self._stored_positions, self.has_pairs = self.max_positions, LABEL in first
         for flag, given, found in (
             ("max_seq_length", limits.max_seq_length, self.max_length),
             ("max_predictions_per_seq", limits.max_predictions_per_seq, self.max_positions),
@@ -194,6 +222,14 @@ class PretrainingRecords:
     def __len__(self) -> int:
         return len(self._records)
 
+    def sample(self, count: int) -> Subset:
+        """The first records of every file, in proportion to its size. Records are shuffled when made."""
+        starts, count = self._records.starts, min(count, len(self))
+        quotas = np.diff([start * count // len(self) for start in starts])
+        return Subset(
+            self, np.concatenate([start + np.arange(n) for start, n in zip(starts, quotas, strict=False)])
+        )
+
     def read(self, index: int, epoch: int = 0) -> Example:
         features = self._features(index)
         self._check_sizes(index, features)
@@ -203,10 +239,14 @@ class PretrainingRecords:
             raise self._fault(index, "its input_mask is not ones followed by zeros. Create the records again")
         if (features["masked_lm_weights"][is_target] != 1).any():
             raise self._fault(index, "its masked_lm_weights are not all 0 or 1. Create the records again")
+        if (places := features.get("position_ids")) is not None and places[:length].tolist() != [
+            *range(length)
+        ]:
+            raise self._fault(index, "its position_ids do not count from 0. Create the records without them")
         example = Example(
             token_ids=features["input_ids"][:length],
             segment_ids=features["segment_ids"][:length],
-            label=features[_LABEL][0],
+            label=features[LABEL][0] if self.has_pairs else np.int64(0),
             positions=features["masked_lm_positions"][is_target],
             position_labels=features["masked_lm_ids"][is_target],
         )
@@ -216,23 +256,23 @@ class PretrainingRecords:
     def _features(self, index: int) -> Features:
         payload = self._records[index]
         try:
-            features = tfrecord.parse_example(payload)
+            features = parse_features(payload)
         except ValueError as error:
             raise self._fault(index, f"{error}. Give pre-training records") from None
-        for name in FEATURES:
+        for name in (*FEATURES, *features.keys() & {LABEL}):
             dtype = np.dtype(np.float32 if name == "masked_lm_weights" else np.int64)
             if name not in features or features[name].dtype != dtype:
                 raise self._fault(index, f"it has no {dtype} feature {name}. Give pre-training records")
         return features
 
     def _check_sizes(self, index: int, features: Features) -> None:
-        sizes = dict.fromkeys(TOKEN_FEATURES, self.max_length) | {_LABEL: 1}
-        for name in FEATURES:
-            if len(features[name]) != (size := sizes.get(name, self._stored_positions)):
+        sizes = dict.fromkeys(TOKEN_FEATURES, self.max_length) | {LABEL: int(self.has_pairs)}
+        for name in (*FEATURES, LABEL):
+            if (found := len(features.get(name, ()))) != (size := sizes.get(name, self._stored_positions)):
                 raise self._fault(
                     index,
-                    f"it has {len(features[name])} {name}, but {self._records.describe(0)} sets the size at "
-                    f"{size}. Keep records of different lengths apart",
+                    f"it has {found} {name}, but {self._records.describe(0)} sets the size at {size}. "
+                    "Keep records of different shapes apart",
                 )
 
     def _check_ranges(self, index: int, example: Example) -> None:
@@ -242,7 +282,7 @@ class PretrainingRecords:
             ("masked_lm_ids", example.position_labels, words, "the model's vocab_size"),
             ("segment_ids", example.segment_ids, segments, "the model's type_vocab_size"),
             ("masked_lm_positions", example.positions, len(example.token_ids), "its length"),
-            (_LABEL, np.array([example.label]), 2, "the number of labels"),
+            (LABEL, np.array([example.label]), 2, "the number of labels"),
         ):
             # Seen as unsigned, a negative value is too large as well.
             if len(outside := values[values.view(np.uint64) >= bound]):

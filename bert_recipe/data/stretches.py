@@ -17,6 +17,7 @@ from bert_recipe.data.masking import MASKED_SHARE, REPLACED_SHARE, replacement_i
 from bert_recipe.data.order import hash_of, scramble
 from bert_recipe.data.store import StoreSplit
 from bert_recipe.data.tokenization import Tokenizer
+from bert_recipe.data.words import WordFinder
 from bert_recipe.errors import UserError
 
 SPECIAL_TOKENS_PER_EXAMPLE = 2  # [CLS] text [SEP]
@@ -79,7 +80,8 @@ class Stretches:
 class TextMasker:
     """Frames and masks `Text`. It uses no generator, so the masks depend on the text's noise alone."""
 
-    def __init__(self, tokenizer: Tokenizer, whole_word: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, whole_word: bool, word_finder: WordFinder | None = None) -> None:
+        self._word_finder = word_finder
         self._cls_id, self._sep_id, self._mask_id = tokenizer.cls_id, tokenizer.sep_id, tokenizer.mask_id
         self._continues_word = tokenizer.continues_word & whole_word
         self._replacements = replacement_ids(tokenizer)
@@ -121,7 +123,10 @@ class TextMasker:
         # Rounding at random keeps the rate true for short examples too.
         quota = (text.lengths * rate + _fraction(text.noise[starts])).astype(np.int64)
         quota = np.minimum(quota, np.ceil(text.lengths * rate).astype(np.int64))
-        starts_word = ~self._continues_word[text.ids]
+        if self._word_finder:
+            starts_word = ~np.concatenate(list(map(self._word_finder.in_ids, np.split(text.ids, starts[1:]))))
+        else:
+            starts_word = ~self._continues_word[text.ids]
         starts_word[starts] = True
         words = np.flatnonzero(starts_word)
         owners, sizes = owners[words], np.diff(words, append=len(text.ids))

@@ -20,12 +20,8 @@ from bert_recipe.errors import UserError
 MAX_RECORD_BYTES = 16 << 20  # A record of 512 tokens takes under 4 KiB.
 HEADER = struct.Struct("<QI")
 FOOTER = struct.Struct("<I")
-_COMPRESSION_MAGIC = {
-    b"\x1f\x8b": "gzip",
+_OTHER_COMPRESSION = {
     **dict.fromkeys((b"\x78\x01", b"\x78\x9c", b"\x78\xda"), "zlib"),
-    b"BZh": "bzip2",
-    b"\xfd7zXZ": "xz",
-    b"\x28\xb5\x2f\xfd": "zstd",
     b"PK\x03\x04": "zip",
 }
 _Field = descriptor_pb2.FieldDescriptorProto
@@ -56,9 +52,14 @@ def is_header(head: bytes) -> bool:
     return len(head) >= HEADER.size and HEADER.unpack_from(head)[1] == _checksum(head[:8])
 
 
-def read_records(path: str | os.PathLike[str], offset: int = 0) -> Iterator[tuple[int, bytes]]:
-    """Yields the offset and the verified payload of each record, from the one that starts at `offset`."""
-    with files.open_binary(path) as file:
+def read_records(
+    path: str | os.PathLike[str], offset: int = 0, *, unpacked: str | None = None
+) -> Iterator[tuple[int, bytes]]:
+    """Yields the offset and the verified payload of each record, from the one that starts at `offset`.
+
+    `unpacked` is a copy to read in place of a compressed file.
+    """
+    with files.open_binary(unpacked or path) as file:
         file.seek(offset)
         while header := file.read(HEADER.size):
             if not is_header(header):
@@ -78,9 +79,9 @@ def read_records(path: str | os.PathLike[str], offset: int = 0) -> Iterator[tupl
 def _bad_header(path: str | os.PathLike[str], offset: int, header: bytes) -> UserError:
     if offset > 0:
         return _damaged(path, offset, "is cut short" if len(header) < HEADER.size else "has a damaged header")
-    for magic, name in _COMPRESSION_MAGIC.items():
+    for magic, name in _OTHER_COMPRESSION.items():
         if header.startswith(magic):
-            return UserError(f"{path} is compressed with {name}. Decompress it, for random access.")
+            return UserError(f"{path} is compressed with {name}. Decompress it, or use gzip.")
     return UserError(f"{path} is not a TFRecord file, or its start is damaged. Replace it or move it away.")
 
 

@@ -31,7 +31,9 @@ _STANDS_ALONE = (  # Punctuation, ASCII symbols and Chinese characters.
 )
 _WORD = rf"[{_STANDS_ALONE}]|[^\s{_STANDS_ALONE}]+"
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_UNSPACED_SCRIPT = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # Thai, Lao, kana and Chinese.
+# Thai, Lao, Burmese, Khmer, kana and Chinese.
+UNSPACED_LETTERS = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17d3\u3005\u3040-\u30fa\u30fc-\u30ff\u3400-\u9fff"
+_UNSPACED_SCRIPT = re.compile(f"[{UNSPACED_LETTERS}]")
 _CHINESE_FIRST_BYTES = "äåæçèé"  # As byte-level BPE writes them.
 _UNMATCHABLE = "\0 "  # No word holds a space.
 # Two tokenizers with the same pieces count as one if they clean and cut this text in the same way.
@@ -189,10 +191,9 @@ class Tokenizer:
     @functools.cached_property
     def continues_word(self) -> np.ndarray:
         """For each id, whether it belongs to the same word as the token before it."""
-        pipeline = self._description.pipeline
-        if prefix := pipeline["model"].get("continuing_subword_prefix"):
+        if prefix := self._description.pipeline["model"].get("continuing_subword_prefix"):
             return np.array([piece.startswith(prefix) for piece in self.pieces])
-        is_byte_level = "ByteLevel" in json.dumps(pipeline.get("pre_tokenizer"))
+        is_byte_level = self._is_byte_level
         decode_bytes = tokenizers.decoders.ByteLevel().decode
 
         def continues(piece: str) -> bool:
@@ -204,6 +205,25 @@ class Tokenizer:
             return is_letter or first == "\ufffd"  # The piece starts inside a character.
 
         return np.array(list(map(continues, self.pieces)))
+
+    @functools.cached_property
+    def piece_bytes(self) -> list[bytes]:
+        """For each id, the UTF-8 that it stands for. In byte-level BPE, that may be part of a character."""
+        if not self._is_byte_level:
+            prefix = self._description.pipeline["model"].get("continuing_subword_prefix") or ""
+            return [piece.removeprefix(prefix).encode() for piece in self.pieces]
+        # A printable byte is written as itself, and the others as the characters from U+0100 on.
+        alphabet = sorted(map(ord, pre_tokenizers.ByteLevel.alphabet()))
+        hidden = sorted(set(range(256)).difference(alphabet))
+        table = dict(zip(alphabet[-len(hidden) :], hidden, strict=True))
+        return [
+            piece.encode() if piece in self._added else piece.translate(table).encode("latin-1", "replace")
+            for piece in self.pieces
+        ]
+
+    @property
+    def _is_byte_level(self) -> bool:
+        return "ByteLevel" in json.dumps(self._description.pipeline.get("pre_tokenizer"))
 
     @functools.cached_property
     def digest(self) -> str:

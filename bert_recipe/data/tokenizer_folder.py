@@ -20,6 +20,7 @@ from bert_recipe.data.vocabulary import (
     VOCAB_NAME,
     Vocabulary,
     parse_vocab,
+    plain_vocab,
 )
 from bert_recipe.errors import UserError
 
@@ -92,6 +93,8 @@ def gather(locate: Locator, source: str, do_lower_case: bool | None) -> dict[str
         return {name: files.read_text(path) for name in names if (path := locate(name))}
 
     texts = read(JSON_NAME, VOCAB_NAME) or read(*_BPE_NAMES)
+    if texts.keys() == {VOCAB_NAME}:  # Runs and exports copy this text, so it is made plain here.
+        texts[VOCAB_NAME] = plain_vocab(texts[VOCAB_NAME], source)
     texts |= read(*_SETTINGS_NAMES)
     stated = _parse(texts, TOKENIZER_CONFIG_NAME, source)
     has_pieces = bool(texts.keys() & {JSON_NAME, VOCAB_NAME}) or texts.keys() >= set(_BPE_NAMES)

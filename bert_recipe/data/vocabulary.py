@@ -14,9 +14,13 @@ logger = logging.getLogger(__name__)
 
 SPECIAL_TOKENS = PAD, UNK, CLS, SEP, MASK = "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"
 CONTINUATION = "##"
+MAX_VOCAB_SIZE = 4_000_000
 VOCAB_NAME = "vocab.txt"
 TOKENIZER_CONFIG_NAME = "tokenizer_config.json"
 _FILE_NAMES = (VOCAB_NAME, "tokenizer.json")
+_UNUSED = re.compile(r"\[unused\d+\]")
+_NUMBERED = re.compile(r"(.+?)(?:[ \t]+|[,;])(-?\d[\d.e+-]*)")
+_QUOTED = re.compile(r'"((?:[^"]|"")++)"')
 _ACCENT_OR_EMOJI_STYLE = re.compile("[\u0300-\u036f\u20d0-\u20ff\ufe00-\ufe0f]")
 
 
@@ -69,6 +73,12 @@ class Vocabulary:
                 "Use the model's own vocabulary, or raise vocab_size for a fresh model."
             )
 
+    def fills_unused_of(self, other: "Vocabulary") -> bool:
+        """Whether it is `other` with new pieces in the places that BERT's vocabularies keep free."""
+        pairs = zip(self.pieces, other.pieces, strict=False)
+        replaced = [old for new, old in pairs if new != old]
+        return len(self) == len(other) and bool(replaced) and all(map(_UNUSED.fullmatch, replaced))
+
     def as_text(self) -> str:
         return "".join(f"{piece}\n" for piece in self.pieces)
 
@@ -82,7 +92,7 @@ def load_vocab(source: str | os.PathLike[str]) -> Vocabulary:
     path = _locate(source)
     if path.lower().endswith(".json"):
         return Vocabulary(tuple(_read_tokenizer_json(path)), source)
-    return parse_vocab(files.read_text(path), source)
+    return parse_vocab(plain_vocab(files.read_text(path), source), source)
 
 
 def _locate(source: str) -> str:
@@ -100,6 +110,37 @@ def _locate(source: str) -> str:
 def parse_vocab(text: str, source: str = Vocabulary.source) -> Vocabulary:
     # Only ASCII space is stripped: published vocabularies have U+2028 and its like as pieces.
     return Vocabulary(tuple(line.strip(" \t") for line in text.rstrip(" \t\n").split("\n")), source)
+
+
+def plain_vocab(text: str, source: str) -> str:
+    """`text` with a piece a line: without a column of counts or ids, and without a spreadsheet's quoting."""
+    pieces = lines = list(parse_vocab(text).pieces)
+    rows = [_NUMBERED.fullmatch(line) for line in lines]
+    has_numbers = 2 * sum(map(bool, rows)) > len(rows)
+    for number, (line, row) in enumerate(zip(lines, rows, strict=True), 1):
+        piece = row[1] if row and has_numbers else line
+        if "\t" in piece or (has_numbers and not row and line not in SPECIAL_TOKENS):
+            raise UserError(
+                f"{source}, line {number}: {line!r:.40} is unlike the other lines, or has several columns. "
+                "A vocabulary has a piece a line, and no header."
+            )
+    if has_numbers:
+        pieces = [row[1] if row else line for line, row in zip(lines, rows, strict=True)]
+        by_id = {row[2]: row[1] for row in rows if row}
+        if by_id.keys() == set(ids := list(map(str, range(len(lines))))):
+            pieces = [by_id[index] for index in ids]
+    # Any vocabulary that has quotation marks at all has the bare one, unless they have been quoted.
+    if all(_QUOTED.fullmatch(piece) for piece in pieces if '"' in piece):
+        pieces = [piece[1:-1].replace('""', '"') if '"' in piece else piece for piece in pieces]
+    if "#NAME?" in pieces or pieces.count("0") > 2:
+        raise UserError(
+            f"{source} has been through a spreadsheet, which took pieces such as 000 or -x for numbers and "
+            "formulas. Get the file as it was before."
+        )
+    if pieces == lines:
+        return text
+    logger.info("%s is read without its %s.", source, "second column" if has_numbers else "quoting")
+    return Vocabulary(tuple(pieces)).as_text()
 
 
 def has_script_mark(text: str) -> bool:

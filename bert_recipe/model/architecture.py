@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from bert_recipe import files
+from bert_recipe.data.vocabulary import MAX_VOCAB_SIZE
 from bert_recipe.errors import UserError, suggestion
 from bert_recipe.model.names import Table
 
@@ -25,6 +26,17 @@ ACTIVATIONS = ("gelu", "gelu_erf", "relu", "tanh", "linear")
 _THEIR_ACTIVATIONS = {"gelu": "gelu_pytorch_tanh", "gelu_erf": "gelu"}
 _TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
 _ACTIVATION_FIELDS = ("hidden_act", "classifier_activation")
+
+# Far beyond any published encoder, and small enough to refuse a slip before it fills the memory.
+MAX_PARAMETERS = 20_000_000_000
+_MAX_SIZES = {
+    "vocab_size": MAX_VOCAB_SIZE,
+    "hidden_size": 32_768,
+    "num_hidden_layers": 1024,
+    "intermediate_size": 262_144,
+    "max_position_embeddings": 1_048_576,
+    "type_vocab_size": 65_536,
+}
 
 # Keys of which we implement one value only, in any architecture.
 _FIXED_SETTINGS = {
@@ -91,6 +103,11 @@ class ModelConfig(abc.ABC):
             raise UserError(
                 f"hidden_size {self.hidden_size} must be a multiple of "
                 f"num_attention_heads {self.num_attention_heads}."
+            )
+        layer = 4 * self.hidden_size + 2 * self.intermediate_size
+        if (least := self.hidden_size * (self.vocab_size + self.num_hidden_layers * layer)) > MAX_PARAMETERS:
+            raise UserError(
+                f"These sizes make over {least:,} parameters, and the limit is {MAX_PARAMETERS:,}."
             )
 
     @property
@@ -213,6 +230,8 @@ def _check_field(key: str, field: dataclasses.Field[Any], value: Any) -> None:
         least = field.metadata.get("range", [1])[0]
         if type(value) is not int or value < least:
             raise UserError(f"{key} must be a whole number of at least {least}, not {value!r}.")
+        if value > _MAX_SIZES.get(field.name, value):
+            raise UserError(f"{key} is {value:,}, and the limit is {_MAX_SIZES[field.name]:,}. Lower it.")
     elif field.type is float or (field.type == float | None and value is not None):
         least, limit = field.metadata.get("range", (0, 1))
         if type(value) not in (int, float) or not least <= value < limit:

@@ -41,7 +41,7 @@ class Classification(FineTuning):
             self.head = HeadInfo(
                 "classification", self._choose_classes(training.labels if training else None)
             )
-            logger.info("The labels are %s.", ", ".join(self.head.labels))
+            logger.info("The labels are %.1000s.", ", ".join(self.head.labels))
         # All labels are checked before the slow part, which is the tokenizing.
         self._targets = {split: self._read_targets(texts) for split, texts in self._texts.items()}
         self._data = {

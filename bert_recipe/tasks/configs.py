@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from bert_recipe import files
 from bert_recipe.data.labelled.texts import TASK_NAMES
 from bert_recipe.errors import UserError
 from bert_recipe.settings import Settings, encoding_setting, model_config, path, paths, setting
@@ -18,6 +17,7 @@ from bert_recipe.training.config import (
 
 ModelSize = Literal["tiny", "mini", "small", "medium", "base", "large"]
 
+_MAX_BATCH_SIZE = 65_536
 _SOURCES = {
     "model_size",
     "bert_config_file",
@@ -44,7 +44,9 @@ class DataSettings(Settings):
         parse=paths,
     )
     max_eval_steps: int = setting(
-        "Evaluate this many x --eval_batch_size examples of each source. 0 takes all.", default=100, minimum=0
+        "Evaluate this many x --eval_batch_size examples from all over each source. 0 takes all.",
+        default=100,
+        minimum=0,
     )
     max_seq_length: int | None = setting(
         "Tokens in an example. Default: 128 from a store. Records have their own.", default=None, minimum=1
@@ -125,10 +127,17 @@ class PretrainConfig(EncoderTrainConfig):
 
 
 class FineTuneConfig(EncoderTrainConfig):
+    # Triton was once called TRTIS.
+    IGNORED_SWITCHES = f"{EncoderTrainConfig.IGNORED_SWITCHES} do_prepare export_trtis trtis_model_overwrite"
+    IGNORED_FLAGS = f"""{EncoderTrainConfig.IGNORED_FLAGS} trtis_model_name trtis_model_version
+        trtis_server_url trtis_max_batch_size trtis_dyn_batching_delay trtis_engine_count"""
+
     train_file: str | None = setting("The file to train on.", default=None, parse=path)
     predict_file: str | None = setting("The file to predict for.", default=None, parse=path)
     do_predict: bool | None = setting("Write predictions. Default: on with --predict_file.", default=None)
-    predict_batch_size: int = setting("Examples per rank and prediction batch.", default=8, minimum=1)
+    predict_batch_size: int = setting(
+        "Examples per rank and prediction batch.", default=8, minimum=1, maximum=_MAX_BATCH_SIZE
+    )
     max_seq_length: int = setting("The most tokens in a sequence.", default=128, minimum=3)
     do_lower_case: bool | None = setting(
         "Lower the text and strip its accents. Default: as in the model's training.", default=None
@@ -149,7 +158,8 @@ class TableSettings(Settings):
     """A table of your own."""
 
     text_column: tuple[str, ...] | None = setting(
-        "The column with the text, or two columns for pairs. Default: text.", default=None
+        "The column with the text, or two for pairs. Without a header, numbers from 1. Default: text.",
+        default=None,
     )
     label_column: str | None = setting("The column with the labels. Default: label.", default=None)
     labels: tuple[str, ...] | None = setting(
@@ -175,12 +185,12 @@ class ClassifyConfig(LabelledFilesConfig):
 
 
 class NerConfig(LabelledFilesConfig):
-    """Fine-tunes BERT to tag named entities in CoNLL-style files, and scores it by entity.
+    """Fine-tunes BERT to tag named entities in files of columns or JSON Lines, and scores it by entity.
 
     Rerun the same command to resume.
     """
 
-    IGNORED_FLAGS = f"{FineTuneConfig.IGNORED_FLAGS} task_name"
+    IGNORED_FLAGS = f"{FineTuneConfig.IGNORED_FLAGS} task_name doc_stride"
 
     batch: BatchSettings = BatchSettings(train_batch_size=64)
     schedule: ScheduleSettings = ScheduleSettings(learning_rate=5e-6)
@@ -189,7 +199,10 @@ class NerConfig(LabelledFilesConfig):
         "The column with the words, from 1. Default: the first with text.", default=None, minimum=1
     )
     tag_column: int | None = setting(
-        "The column with the tags. Default: the last with O, B- and I-.", default=None, minimum=1
+        "The column with the tags. Default: the first with tags of entities.", default=None, minimum=1
+    )
+    labels: tuple[str, ...] | None = setting(
+        "All tags, in order. A file may then give them as numbers from 0.", default=None
     )
 
     def default_length(self) -> dict[str, float]:
@@ -201,7 +214,9 @@ class AnswerSettings(Settings):
 
     doc_stride: int = setting("Pieces between the starts of a passage's windows.", default=128, minimum=1)
     max_query_length: int = setting("A question is cut to this many pieces.", default=64, minimum=1)
-    n_best_size: int = setting("Spans for each question in nbest_predictions.json.", default=20, minimum=1)
+    n_best_size: int = setting(
+        "Spans for each question in nbest_predictions.json.", default=20, minimum=1, maximum=1000
+    )
     max_answer_length: int = setting("The most pieces in an answer.", default=30, minimum=1)
     version_2_with_negative: bool = setting("A question may have no answer.", default=False)
     null_score_diff_threshold: float = setting(
@@ -274,7 +289,9 @@ class FeaturesConfig(TrainedModelConfig):
     max_seq_length: int | None = setting(
         "Longer lines are cut. Default: 128, or 512 with --pooling.", default=None, minimum=3
     )
-    batch_size: int = setting("Lines that go through the model together.", default=32, minimum=1)
+    batch_size: int = setting(
+        "Lines that go through the model together.", default=32, minimum=1, maximum=_MAX_BATCH_SIZE
+    )
     pooling: Literal["mean", "cls"] | None = setting("How a text's states become one vector.", default=None)
     text_column: str | None = setting(
         "With --pooling, the column of a CSV, TSV or JSON Lines file. Default: text.",
@@ -288,9 +305,5 @@ class FeaturesConfig(TrainedModelConfig):
             raise UserError("--text_column needs --pooling.")
         if self.pooling and len(self.layers or ()) > 1:
             raise UserError("--pooling reads one layer. Name only one in --layers.")
-        if self.pooling and (
-            files.is_remote(self.output_file) or not self.output_file.lower().endswith(".npy")
-        ):
-            raise UserError(
-                f"With --pooling, --output_file={self.output_file} must end in .npy, and be local."
-            )
+        if self.pooling and not self.output_file.lower().endswith(".npy"):
+            raise UserError(f"With --pooling, --output_file={self.output_file} must end in .npy.")

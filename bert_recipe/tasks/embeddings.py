@@ -18,7 +18,7 @@ from bert_recipe.tasks.features import fit_to_model
 logger = logging.getLogger(__name__)
 
 _DEFAULT_LENGTH = 512
-_TABLES = (".csv", ".tsv", ".jsonl", ".ndjson")
+_TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet")
 
 
 def extract_embeddings(model: TrainedModel, config: FeaturesConfig) -> None:

@@ -115,8 +115,6 @@ def _to_json(line: _Line, layers: Sequence[int], states: np.ndarray) -> str:
 def _writing(config: FeaturesConfig) -> Iterator[TextIO]:
     """The output takes its name only once it is whole. A pipe or a device is written to directly."""
     target = Path(config.output_file)
-    if files.is_remote(config.output_file):
-        raise UserError(f"--output_file={config.output_file} is not local. Write it here, and copy it.")
     if str(target).startswith(_STREAMS) or (target.exists() and not target.is_file()):
         try:
             with open(target, "a") as output:
@@ -126,5 +124,6 @@ def _writing(config: FeaturesConfig) -> Iterator[TextIO]:
     elif target.resolve() == Path(config.input_file).resolve():
         raise UserError(f"--output_file={config.output_file} is the input. Choose another name.")
     else:
-        with files.replacing(target.resolve()) as partial, open(partial, "w") as output:
+        place = config.output_file if files.is_remote(config.output_file) else target.resolve()
+        with files.replacing(place) as partial, open(partial, "w") as output:
             yield output

@@ -1,5 +1,8 @@
 """What the fine-tuning tasks share: the model, and the files that describe the result."""
 
+import csv
+import io
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +18,8 @@ from bert_recipe.tasks.origin import Start
 from bert_recipe.training.task import Task
 
 Paths = Mapping[Split, str]  # Only the files that the run needs.
+# What a spreadsheet would compute. Plain numbers, and marks such as "--", are harmless.
+_FORMULA = re.compile(r"=.|(?![-+][\d.,]+$)[-+@].*\w", re.DOTALL)
 
 
 class FineTuning(Task):
@@ -58,12 +63,20 @@ class FineTuning(Task):
 
     @staticmethod
     def as_tsv(rows: Sequence[Sequence[Any]]) -> str:
-        return "".join("\t".join(map(_cell, row)) + "\n" for row in rows)
+        """A table reader gets each cell back whole, and a spreadsheet runs none as a formula."""
+        return "".join(map(_line, rows))
 
 
 def _describe(head: HeadInfo) -> str:
     return head.kind.replace("_", " ") + (f" into {', '.join(head.labels)}" if head.has_labels else "")
 
 
+def _line(row: Sequence[Any]) -> str:
+    # The writer quotes only the line ends that it uses itself, so it is left to use both.
+    csv.writer(text := io.StringIO(), "excel-tab").writerow(map(_cell, row))
+    return text.getvalue().removesuffix("\r\n") + "\n"
+
+
 def _cell(value: Any) -> str:
-    return f"{value:.8g}" if isinstance(value, float) else str(value)
+    text = f"{value:.8g}" if isinstance(value, float) else str(value)
+    return f"'{text}" if isinstance(value, str) and _FORMULA.match(text) else text

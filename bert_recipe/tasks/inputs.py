@@ -28,6 +28,7 @@ from bert_recipe.tasks.configs import (
 logger = logging.getLogger(__name__)
 
 DEMO_RESULTS = "results"
+_TAGGED_FILES = customary_names("tsv", "txt", "conll", "bmes", "csv", "jsonl", "json", "parquet")
 
 Config = TypeVar("Config", bound=FineTuneConfig)
 
@@ -120,8 +121,7 @@ def _name_held_out(sources: Sequence[str]) -> dict[str, TokenStore | Sequence[st
 def find_labelled_files(config: Config) -> tuple[Config, dict[Split, str]]:
     given: dict[Split, str | None] = {"train": config.train_file, "predict": config.predict_file}
     if isinstance(config, LabelledFilesConfig):
-        is_table = isinstance(config, ClassifyConfig)
-        names = table_layout(config).file_names if is_table else customary_names("tsv", "txt", "conll")  # type: ignore[arg-type]
+        names = table_layout(config).file_names if isinstance(config, ClassifyConfig) else _TAGGED_FILES
         splits = Splits(config.data_dir, names, given | {"eval": config.eval_file})
     elif config.evaluates and not config.predict_file:
         raise UserError("Evaluation needs data. Pass --predict_file.")

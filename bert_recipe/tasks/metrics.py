@@ -1,10 +1,11 @@
 """Scores for classes, for numbers and for entities. One that is undefined, such as 0 of 0, is 0."""
 
+import collections
 from collections.abc import Sequence
 
 import numpy as np
 
-from bert_recipe.data.labelled.conll import OUTSIDE, split_tag
+from bert_recipe.data.labelled.tags import OUTSIDE, split_tag
 
 
 def _ratio(part: float, whole: float) -> float:
@@ -52,14 +53,14 @@ def _ranks(values: np.ndarray) -> np.ndarray:
 
 
 def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
-    """Each entity's type, first word and last word, in any of IO, IOB1, IOB2, IOBES and BILOU.
+    """Each entity's type, first word and last word, in any scheme that `split_tag` knows.
 
     As in the CoNLL shared tasks, an I that continues nothing opens an entity.
     """
     found: list[tuple[str, int, int]] = []
     is_open = False
     for place, (prefix, kind) in enumerate(map(split_tag, tags)):
-        if is_open and prefix in "IEL" and found[-1][0] == kind:
+        if is_open and prefix in "IE" and found[-1][0] == kind:
             found[-1] = kind, found[-1][1], place
         elif prefix != OUTSIDE:
             found.append((kind, place, place))
@@ -75,8 +76,8 @@ def entity_metrics(gold: Sequence[Sequence[str]], predicted: Sequence[Sequence[s
     )
     groups = truths & guesses, guesses, truths
     metrics = _retrieval(*map(len, groups))
+    by_type = [collections.Counter(entity[0] for entity in group) for group in groups]
     if len(kinds := sorted({entity[0] for entity in truths | guesses})) > 1:
         for kind in kinds:
-            counts = (sum(entity[0] == kind for entity in group) for group in groups)
-            metrics[f"f1_{kind}"] = _retrieval(*counts)["f1"]
+            metrics[f"f1_{kind}"] = _retrieval(*(counts[kind] for counts in by_type))["f1"]
     return metrics

@@ -84,7 +84,7 @@ def find_start(config: FineTuneConfig, world: World) -> Start:
             raise UserError("No vocabulary comes with the model. Pass --vocab_file.")
         if inherited and inherited.pieces == tokenizer.pieces:
             tokenizer = inherited  # It knows how the model's text was cased, and a bare vocabulary does not.
-        elif inherited:
+        elif inherited and not tokenizer.vocabulary.fills_unused_of(inherited.vocabulary):
             logger.warning("--vocab_file=%s differs from the model's own, %s.", config.vocab_file, source)
         tokenizer.vocabulary.check_fits(model.vocab_size)
     if not source and config.do_train:

@@ -52,7 +52,7 @@ class Pretraining(Task):
         """The means over all sources' examples, and with several sources each one's own masked-token loss."""
         columns: dict[str, list[np.ndarray]] = {}
         for source in self._data.held_out:
-            predictions = predict(source.examples, limit=source.limit)
+            predictions = predict(source.examples)
             found = {f"masked_lm_{name}": values for name, values in predictions.per_position.items()}
             if source.has_pairs:
                 found |= {f"next_sentence_{name}": values for name, values in predictions.per_example.items()}

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bert_recipe import files
-from bert_recipe.data import mixture, stretches
+from bert_recipe.data import mixture, stretches, words
 from bert_recipe.data.dataset import Dataset
 from bert_recipe.data.manifest import MANIFEST_NAME, Manifest, find_manifest
 from bert_recipe.data.masking import Masker
 from bert_recipe.data.records import Limits, PretrainingRecords, RecordSet
 from bert_recipe.data.store import TokenStore
-from bert_recipe.data.stream import Stream
+from bert_recipe.data.stream import ShuffledStream, Stream
 from bert_recipe.data.tokenization import Tokenizer, load_tokenizer
 from bert_recipe.distributed.world import World
 from bert_recipe.errors import SharedError, UserError
@@ -27,13 +27,29 @@ logger = logging.getLogger(__name__)
 
 _DEFAULT_MASKED_LM_PROB = 0.15
 _DEFAULT_LENGTH = 128
+_SAMPLES_OF_THE_SCRIPT = 200
 
 
 class HeldOut(NamedTuple):
     name: str
     examples: Dataset
-    limit: int | None
     has_pairs: bool
+
+
+class _RepeatedText(ShuffledStream):
+    """Records that hold each piece of text `repeats` times, paired and masked anew."""
+
+    def __init__(self, records: PretrainingRecords, seed: int, repeats: float) -> None:
+        super().__init__(records, seed)
+        self._repeats = repeats
+
+    def describe(self, examples_to_draw: int) -> str:
+        passes = examples_to_draw / self.epoch_size
+        return (
+            f"{self.epoch_size:,} examples of up to {self.max_length} tokens, "
+            f"{passes * self._repeats:,.2f} epochs of the text\n"
+            f"({passes:,.2f} passes over records that hold it {self._repeats:.3g} times)"
+        )
 
 
 class PretrainingData:
@@ -67,14 +83,17 @@ class PretrainingData:
         }
         with world.failing_together():
             self.tokenizer = self._agreed_tokenizer(stores, inherited)
-            self.next_sentence = self._trains_pairs(
-                has_pairs=bool(records) if config.do_train else not stores
-            )
-            if records:
-                self.train = self._training_records(records)
+            training = self._training_records(records) if records else None
+            if records and training:
+                repeats = _repeats(records)
+                self.train = _RepeatedText(training, config.seed, repeats) if repeats > 1 else training
             elif config.do_train:
                 self.train = self._mixture(sources.stores)
             self.held_out = [self._held_out(name, one) for name, one in held_out.items()]
+            has_pairs = training.has_pairs if training else not config.do_train and not stores
+            if not config.do_train and self.held_out:
+                has_pairs &= any(source.has_pairs for source in self.held_out)
+            self.next_sentence = self._trains_pairs(has_pairs=has_pairs)
             self.run_files = dict(self.tokenizer.files) if self.tokenizer else {}
             folders = [one.folder for one in self._manifests] or [one.folder for one in sources.stores]
             if folders:
@@ -105,6 +124,18 @@ class PretrainingData:
         known = [*(store.tokenizer for store in stores[:1]), *map(load_tokenizer, filter(None, named))]
         if not (known := known + ([inherited] if inherited else [])):
             return None
+        # Ids keep their meaning where a vocabulary only fills free places, so the fullest stands for all.
+        for fuller in known[1:]:
+            if fuller.vocabulary.fills_unused_of(known[0].vocabulary):
+                known[0] = fuller
+        if filled := [one for one in known if known[0].vocabulary.fills_unused_of(one.vocabulary)]:
+            logger.info(
+                "%s fills unused pieces of %s, and takes its place.", known[0].source, filled[0].source
+            )
+            known, inherited = (
+                [one for one in known if one not in filled],
+                None if inherited in filled else inherited,
+            )
         self.new_pieces = (known[0].additions_to(inherited) if inherited else None) or {}
         for other in known[1:]:
             if other.pieces != known[0].pieces and not (other is inherited and self.new_pieces):
@@ -138,7 +169,7 @@ class PretrainingData:
         wanted = self._config.data.next_sentence
         if wanted and not (has_pairs and self.model.has_next_sentence):
             lack = (
-                "a token store has no sentence pairs"
+                "a token store has no sentence pairs, nor have records without next_sentence_labels"
                 if self.model.has_next_sentence
                 else "this model has no such head"
             )
@@ -176,8 +207,22 @@ class PretrainingData:
         most = max(
             records.max_positions, round(rate * records.max_length)
         )  # The rate outranks the records' cap.
-        records.mask_dynamically(Masker(self.tokenizer, rate, most, whole_word), self._config.seed)
+        finder = None
+        if whole_word:
+            examples = [records.read(number).token_ids for number in _spread(len(records), 1)]
+            finder = self._word_finder(self.tokenizer, examples)
+        records.mask_dynamically(Masker(self.tokenizer, rate, most, whole_word, finder), self._config.seed)
         return records
+
+    def _word_finder(self, tokenizer: Tokenizer, examples: Sequence[np.ndarray]) -> words.WordFinder | None:
+        """What finds the words, if the text has no spaces. Ids do not show where it had any."""
+        finder = words.WordFinder(tokenizer)
+        if (share := finder.unspaced_share(examples)) <= words.LEAST_SHARE:
+            return None
+        self.identity["the word segmenter"] = segmenter = words.segmenter_name()
+        if not segmenter:
+            words.warn_of_no_segmenter(share, "make masked records from text with spaces between its words")
+        return finder if segmenter else None
 
     def _length(self) -> int:
         length = self._config.data.max_seq_length or min(_DEFAULT_LENGTH, self.model.max_length)
@@ -213,13 +258,42 @@ class PretrainingData:
         ]
         if self._config.frequency_bias:
             self.frequencies = np.average([store.frequencies() for store in stores], 0, weights)
+        finder = None
+        if whole_word:
+            arrays = [source.split.tokens for source in sources]
+            examples = [ids[at : at + length] for ids in arrays for at in _spread(len(ids), length)]
+            finder = self._word_finder(stores[0].tokenizer, examples)
         return mixture.Mixture(
-            sources, stores[0].tokenizer, length, rate, whole_word, self._config.seed, first_rate
+            sources, stores[0].tokenizer, length, rate, whole_word, self._config.seed, first_rate, finder
         )
 
     def _held_out(self, name: str, source: TokenStore | RecordSet) -> HeldOut:
         limit = self._config.data.max_eval_steps * self._config.batch.eval_batch_size or None
         if isinstance(source, RecordSet):
-            return HeldOut(name, self._records(source), limit, has_pairs=True)
-        examples = mixture.held_out_examples(source.splits["eval"], source.tokenizer, self._length(), limit)
-        return HeldOut(name, examples, None, has_pairs=False)
+            records, total = self._records(source), len(source)
+            held_out = HeldOut(name, records.sample(limit or total), records.has_pairs)
+        else:
+            split, length = source.splits["eval"], self._length()
+            total = len(stretches.Stretches(split, length))
+            held_out = HeldOut(name, mixture.held_out_examples(split, source.tokenizer, length, limit), False)
+        if limit and limit < total:
+            logger.info(
+                f"Evaluation takes a fixed sample of {limit:,} of the {total:,} examples in {name}. "
+                "--max_eval_steps=0 takes all."
+            )
+        return held_out
+
+
+def _spread(size: int, least_step: int) -> range:
+    return range(0, size, max(least_step, size // _SAMPLES_OF_THE_SCRIPT))
+
+
+def _repeats(records: RecordSet) -> float:
+    """How many times over the records hold their text, as far as their manifests say."""
+    one_per_folder = {os.path.dirname(path): path for path in records.paths}
+    factors = {
+        folder: manifest.dupe_factor
+        for folder, path in one_per_folder.items()
+        if os.path.basename(folder) != "eval" and (manifest := find_manifest(path))
+    }
+    return len(records) / sum(n / factors.get(os.path.dirname(path), 1) for path, n in records.counts.items())

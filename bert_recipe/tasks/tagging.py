@@ -8,8 +8,9 @@ import tensorflow as tf
 
 from bert_recipe.data.batch import Batch
 from bert_recipe.data.dataset import Example, ListDataset
-from bert_recipe.data.labelled.conll import Sentence, read_sentences, sentence_examples, split_tag, tag_set
+from bert_recipe.data.labelled.sentences import read_sentences, sentence_examples
 from bert_recipe.data.labelled.splits import Split
+from bert_recipe.data.labelled.tags import Sentence, entity_types, tag_set
 from bert_recipe.errors import UserError
 from bert_recipe.model import ops
 from bert_recipe.model.head_info import HeadInfo
@@ -25,19 +26,14 @@ logger = logging.getLogger(__name__)
 
 class Tagging(FineTuning):
     name = "tagging"
+    settings: NerConfig
 
     def __init__(self, start: Start, settings: NerConfig, paths: Paths) -> None:
         super().__init__(start, settings, paths, segments=1)
-        self._sentences = {
-            split: read_sentences(path, settings.encoding, settings.word_column, settings.tag_column)
-            for split, path in paths.items()
-        }
-        for split, sentences in self._sentences.items():
-            if split != "predict" and sentences[0].tags is None:
-                raise UserError(
-                    f"{paths[split]} has one column, so no tags. Put a tab and a tag after each word."
-                )
+        self._sentences = {split: self._read(split) for split in paths if split != "predict"}
         self.head = HeadInfo("token_classification", self._choose_tags())
+        if "predict" in paths:
+            self._sentences["predict"] = self._read("predict", self.head.labels)
         logger.info("The tags are %s.", ", ".join(self.head.labels))
         self._data = {split: self._encode(split) for split in self._sentences}
         self.train_data = self._data.get("train")
@@ -68,6 +64,18 @@ class Tagging(FineTuning):
             contents["test_results.txt"] = "".join(f"{line}\n" for line in sorted(lines))
         return contents
 
+    def _read(self, split: Split, predictable: Sequence[str] | None = None) -> list[Sentence]:
+        path, settings = self.paths[split], self.settings
+        columns, names = (settings.word_column, settings.tag_column), settings.labels or ()
+        sentences = read_sentences(
+            path, settings.encoding, *columns, tag_names=names, predictable=predictable
+        )
+        if split != "predict" and sentences[0].tags is None:
+            raise UserError(
+                f"{path} has no tags. Put a tab and a tag after each word, or give a list as ner_tags."
+            )
+        return sentences
+
     def _choose_tags(self) -> tuple[str, ...]:
         """A head that knows the tags keeps its order, or its weights would speak for the wrong ones."""
         known = self.start.labels("token_classification")
@@ -77,14 +85,14 @@ class Tagging(FineTuning):
                     "The model has no head that tags words. Give one that has, or pass --do_train."
                 )
             return known
-        wanted = tag_set(self._sentences["train"])
+        wanted = self.settings.labels or tag_set(self._sentences["train"])
         if len(wanted) < 2:
             raise UserError(f"{self.paths['train']} has only the tag {wanted[0]}. Check --tag_column.")
         return known if set(known) >= set(wanted) else wanted
 
     def _encode(self, split: Split) -> ListDataset:
         sentences, path = self._sentences[split], self.paths[split]
-        if unknown := _types(tag_set(sentences)) - _types(self.head.labels):
+        if unknown := entity_types(tag_set(sentences)) - entity_types(self.head.labels):
             logger.warning("%s has types that the model cannot predict: %s.", path, sorted(unknown))
         # Held-out tags are compared as entities, so they need no ids and may follow another scheme.
         tag_ids = {tag: number for number, tag in enumerate(self.head.labels)} if split == "train" else None
@@ -103,10 +111,6 @@ class Tagging(FineTuning):
         ids = predict(self._data[split], batch_size=batch_size).per_position["tag"]
         tags = (self.head.labels[number] for number in ids)
         return [list(itertools.islice(tags, len(sentence.words))) for sentence in self._sentences[split]]
-
-
-def _types(tags: Sequence[str]) -> set[str]:
-    return {kind for _, kind in map(split_tag, tags) if kind}
 
 
 def _score(prefix: str, sentences: Sequence[Sentence], predicted: list[list[str]]) -> dict[str, float]:

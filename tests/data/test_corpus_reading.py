@@ -36,6 +36,12 @@ LAYOUTS = {
         + "\n\n</doc>\n"
         for lines in PARAGRAPHS
     ),
+    "wikitext": "".join(
+        f" \n = Stone ( river ) = \n \n {first} \n \n = = Course = = \n \n " + " \n ".join(rest) + " \n"
+        for first, *rest in PARAGRAPHS
+    ),
+    "json": json.dumps(["\n".join(lines) for lines in PARAGRAPHS], indent=2),
+    "json, objects on one line": json.dumps([{"text": "\n".join(lines)} for lines in PARAGRAPHS]),
     "table": "id,text\n" + "".join('1,"' + "\n".join(lines) + '"\n' for lines in PARAGRAPHS),
     "jsonl": "".join(
         json.dumps({"id": 1, "text": "\n".join(lines)}, ensure_ascii=False) + "\n" for lines in PARAGRAPHS
@@ -118,6 +124,32 @@ def test_a_bad_table_is_refused_with_its_cause(tmp_path, content, message):
         read(write(tmp_path / "a.csv", content))
 
 
+@pytest.mark.parametrize("name", ["reviews.csv", "reviews.txt"])
+def test_a_table_among_text_files_is_not_read_as_prose(tmp_path, name):
+    write(tmp_path / "a.txt", CLEAN)
+    write(tmp_path / name, "id,stars,review\n" + '9000,1,"Warm, but fine."\n' * 5)
+    with pytest.raises(
+        UserError, match=rf"{name}, line 1: no column 'text' among \['id', 'stars', 'review'\]"
+    ):
+        read(tmp_path)
+    assert read(tmp_path, text_key="review") == DOCUMENTS + [["Warm, but fine."]] * 5
+
+
+def test_a_table_without_a_header_gives_its_numbered_column(tmp_path):
+    assert read(write(tmp_path / "a.txt", "1\tOne.\n2\tTwo.\n"), text_key="2") == [["One."], ["Two."]]
+
+
+@pytest.mark.parametrize("start", ['["Hello," she said.]', "[1] A note.", "Red, green, blue", "= Equal"])
+def test_prose_that_starts_like_another_layout_is_prose(tmp_path, start):
+    assert read(write(tmp_path / "a.txt", f"{start}\n{CLEAN}"))[0] == [start, *DOCUMENTS[0]]
+
+
+def test_wikitext_with_a_row_for_each_line_has_articles_too(tmp_path):
+    lines = ["", " = A = \n", "", " One . \n", " = = B = = \n", " = Goals ; A = \n", " = C = \n", " Two . \n"]
+    pyarrow.parquet.write_table(pyarrow.table({"text": lines}), tmp_path / "train")
+    assert read(tmp_path / "train") == [["One .", "= Goals ; A ="], ["Two ."]]
+
+
 def test_parquet_gives_the_same_records(tmp_path, clean_records, monkeypatch):
     path = tmp_path / "data"
     pyarrow.parquet.write_table(pyarrow.table({"body": [None, *PROSE]}), path, row_group_size=5)
@@ -193,11 +225,11 @@ def test_json_may_hold_nulls_and_halves_of_characters(tmp_path, clean_records):
         ('{"text": "a"}\n\n{"text": "b\n', "line 3: not valid JSON"),
         ('{"text": "a"}\n{"body": "b"}\n', r"line 2: no 'text' among \['body'\]"),
         ('{"text": 5}\n', "line 1: 'text' is 5, not a string"),
-        ('[{"text": "a"}]', "line 1: not a JSON object.*array"),
-        (json.dumps([{"text": "a"}], indent=2), "line 1: not valid JSON.*array"),
-        (gzip.compress(CLEAN.encode())[:-30], "beyond line"),
-        (b"\x28\xb5\x2f\xfd\x00\x00", "beyond line"),
-        (gzip.compress(CLEAN.encode())[:20] + bytes(range(256)), "beyond line"),
+        ('[{"text": "a"}, ["b"]]', r"item 2: 'text' is \['b'\], not a string"),
+        (json.dumps({"text": "a"}, indent=2), "line 1: not valid JSON.*jq -c"),
+        (gzip.compress(CLEAN.encode())[:-30], "Get a whole copy"),
+        (b"\x28\xb5\x2f\xfd\x00\x00", "Get a whole copy"),
+        (gzip.compress(CLEAN.encode())[:20] + bytes(range(256)), "Get a whole copy"),
         (CLEAN.encode("utf-16-be"), "--encoding"),
         (b"%PDF-1.7", "a PDF"),
     ],

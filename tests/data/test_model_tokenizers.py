@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from bert_recipe import UserError
 from bert_recipe.data.corpus.documents import Document
 from bert_recipe.data.corpus.encoder import DocumentEncoder
-from bert_recipe.data.labelled.conll import Sentence, sentence_examples
 from bert_recipe.data.labelled.framing import Framer
 from bert_recipe.data.labelled.questions import Question
+from bert_recipe.data.labelled.sentences import sentence_examples
+from bert_recipe.data.labelled.tags import Sentence
 from bert_recipe.data.labelled.windows import Windower
 from bert_recipe.data.masking import Masker
 from bert_recipe.data.tokenization import Tokenizer, load_tokenizer

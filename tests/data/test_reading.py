@@ -3,6 +3,7 @@
 import gzip
 import os
 import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 from bert_recipe import UserError
 from bert_recipe.data import tfrecord
+from bert_recipe.data.inspection import describe_records
 from bert_recipe.data.masking import Masker
 from bert_recipe.data.records import Limits, PretrainingRecords, RecordSet
 from bert_recipe.data.tfrecord import parse_example
@@ -57,6 +59,42 @@ def test_the_index_is_cached_outside_the_folder_until_the_file_changes(tmp_path,
     assert len(RecordSet([str(tmp_path)])) == 6
 
 
+def write_like_model_garden(path, examples, compression="GZIP", **further):
+    names = {"input_ids": "input_word_ids", "segment_ids": "input_type_ids"}
+    with tf.io.TFRecordWriter(str(path), compression) as writer:
+        for features in map(synthetic.as_features, examples):
+            del features["next_sentence_labels"]
+            writer.write(synthetic.serialize({names.get(k, k): v for k, v in features.items()} | further))
+    return path
+
+
+@pytest.mark.parametrize("compression", ["", "GZIP"])
+def test_model_gardens_records_give_the_same_examples(tmp_path, compression):
+    for seed in (0, 1):  # The second time, a copy of the file's earlier contents is in the cache.
+        examples = synthetic.make_examples(70, seed=seed)
+        records = open_records(write_like_model_garden(tmp_path / "shard", examples, compression))
+        assert not records.has_pairs
+        for number in (69, 0):
+            expected = vars(examples[number]) | {"label": 0}
+            np.testing.assert_equal(vars(records.read(number)), expected)
+    assert os.listdir(tmp_path) == ["shard"]
+    assert "no labels" in describe_records([str(tmp_path)])
+    (tmp_path / "with labels").write_bytes(WHOLE)
+    with pytest.raises(UserError, match="with labels, record 1: it has 1 next_sentence_labels"):
+        open_records(tmp_path)
+    with pytest.raises(UserError, match="position_ids do not count from 0"):
+        open_records(write_like_model_garden(tmp_path / "shard", examples, position_ids=np.arange(32) % 3))
+
+
+def test_a_sample_comes_from_every_file_in_proportion(tmp_path):
+    records = open_records(synthetic.write_records(tmp_path, (40, 10, 50)))
+    for count, numbers in ((10, [0, 1, 2, 3, 40, 50, 51, 52, 53, 54]), (101, range(100))):
+        sample = records.sample(count)
+        assert [sample.read(n).token_ids.tolist() for n in range(len(sample))] == [
+            records.read(n).token_ids.tolist() for n in numbers
+        ]
+
+
 def huge_header():
     length = struct.pack("<Q", 5 << 30)
     return length + struct.pack("<I", tfrecord._checksum(length))
@@ -67,13 +105,25 @@ def huge_header():
     [
         (WHOLE[:-1], "is cut short"),
         (WHOLE[:50] + b"\xff" + WHOLE[51:], "at byte 0 does not match its checksum"),
-        (gzip.compress(WHOLE), "compressed with gzip"),
+        (zlib.compress(WHOLE), "compressed with zlib"),
+        (gzip.compress(WHOLE)[:-9], "Get a whole copy"),
+        (gzip.compress(WHOLE[:-1]), "is cut short"),
         (WHOLE + huge_header(), "claims 5,368,709,120 bytes"),
         (b"plain text, without a known name", "not a TFRecord file"),
         (tfrecord.frame(b"\xff\xff\xff"), "record 1: it is not a tf.train.Example"),
         (tfrecord.frame(synthetic.serialize({"input_ids": np.ones(3, int)})), "no int64 feature input_mask"),
     ],
-    ids=["cut", "flipped", "gzip", "huge", "text", "garbage", "other features"],
+    ids=[
+        "cut",
+        "flipped",
+        "zlib",
+        "cut gzip",
+        "gzip of a cut file",
+        "huge",
+        "text",
+        "garbage",
+        "other features",
+    ],
 )
 def test_a_bad_shard_is_named(tmp_path, content, message):
     (tmp_path / "good").write_bytes(WHOLE)

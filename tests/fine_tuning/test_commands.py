@@ -118,6 +118,11 @@ def test_a_tagger_learns_and_tags_every_word_of_long_sentences(tmp_path):
     assert toy.results(run, "test_results.txt") == {f"test_{name}": 1 for name in names}
     assert toy.tsv(run / "test_predictions.tsv") == [row + row[1:] for row in toy.tsv(test)]
 
+    (plain := tmp_path / "plain.txt").write_text("w20 w21 w5 w6\nw22 w7 w23 w24\n")
+    toy.run("ner", predict_file=plain, output_dir=run, do_prepare=True)
+    tags = [row[-1] for row in toy.tsv(run / "test_predictions.tsv")]
+    assert tags == ["O", "O", "B-PER", "I-PER", "", "O", "B-LOC", "O", "O"]
+
 
 def test_questions_are_answered_or_declined_under_xla(tmp_path):
     train = toy.write_questions(tmp_path / "train.json", 300, 0, unanswerable=0.3)

@@ -1,16 +1,20 @@
 import codecs
+import json
 import re
 
+import pyarrow.parquet
 import pytest
 
-from bert_recipe.data.labelled.conll import Sentence, read_sentences, sentence_examples, tag_set
 from bert_recipe.data.labelled.framing import Framer
+from bert_recipe.data.labelled.sentences import read_sentences, sentence_examples
+from bert_recipe.data.labelled.tags import Sentence, tag_set
 from bert_recipe.data.tokenization import FullTokenizer
 from bert_recipe.data.vocabulary import Vocabulary
 from bert_recipe.errors import UserError
 
 CLEAN = 'Zoë\tB-PER\n"\tO\n#\tO\n\n,\tO\nOslo\tB-LOC\n'
 EXPECTED = [(["Zoë", '"', "#"], ["B-PER", "O", "O"]), ([",", "Oslo"], ["O", "B-LOC"])]
+OBJECTS = [{"id": 1, "tokens": words, "pos_tags": [0], "ner_tags": tags} for words, tags in EXPECTED]
 SAVED_AS = {
     "clean": CLEAN,
     "Windows": codecs.BOM_UTF8 + CLEAN.replace("\n", "\r\n").rstrip().encode(),
@@ -20,6 +24,20 @@ SAVED_AS = {
     "tags first": re.sub(r"(.+)\t(.+)", r"\2\t\1", CLEAN),
     "comments": "# id = 1\n" + CLEAN.replace("\n\n", "\n\n# sent_id = 2\n"),
     "spreadsheet text": 'Token\tLabel\t\nZoë\tB-PER\t\n""""\tO\t\n#\tO\t\n\t\t\n","\tO\t\nOslo\tB-LOC\t\n',
+    "sources in comments": "#\tpage-0.html\t[2011-03-01]\n" + re.sub(r"(?m)^(?=.)", "7\t", CLEAN),
+    "bare comments": "# newdoc\n#begin\n" + CLEAN.replace("\n\n", "\n\n# second sentence\n"),
+    "bare comments and spaces": "# newdoc\n" + CLEAN.replace("\t", " "),
+    "words numbered, no gaps": '1\tZoë\tB-PER\n2\t"\tO\n3\t#\tO\n1\t,\tO\n2\tOslo\tB-LOC\n',
+    "sentences named, no gaps": 'a\tZoë\tB-PER\na\t"\tO\na\t#\tO\nb\t,\tO\nb\tOslo\tB-LOC\n',
+    "sentence column": 'Sentence #,Word,POS,Tag\nSentence: 1,Zoë,NNP,B-PER\n,"""",``,O\n,#,#,O\n'
+    'Sentence: 2,",",",",O\n,Oslo,NNP,B-LOC\n',
+    "sentence ids": 'Names, 2024\nwords;labels;sentence_id\nZoë;B-PER;0\n"""";O;0\n#;O;0\n'
+    ",;O;1\nOslo;B-LOC;1\n",
+    "a sentence a row": 'text\tlabels\nZoë " #\tB-PER O O\n, Oslo\tO B-LOC\n',
+    "all quoted": re.sub(r"[^\t\n]+", lambda cell: '"' + cell[0].replace('"', '""') + '"', CLEAN),
+    "a dash for O": CLEAN.replace("\tO\n", "\t-\n"),
+    "JSON Lines": "".join(json.dumps(row) + "\n" for row in OBJECTS),
+    "JSON array": json.dumps(OBJECTS, indent=1),
     "spreadsheet CSV": 'word,tag\nZoë,B-PER\n"""",O\n#,O\n,\n",",O\nOslo,B-LOC\n',
 }
 
@@ -40,6 +58,75 @@ def test_columns_can_be_chosen_and_tags_can_be_absent(tmp_path):
     assert read(tmp_path, "\nIn\nOslo\n\n,\n") == [(2, ["In", "Oslo"], None), (5, [","], None)]
 
 
+def words_and_tags(tmp_path, content, **options):
+    return [
+        (" ".join(one.words), one.tags and " ".join(one.tags)) for one in read(tmp_path, content, **options)
+    ]
+
+
+def test_of_nested_entities_the_outer_are_read_with_a_notice(tmp_path, caplog):
+    nested = "1\tDie\tO\tO\n2\tHafenbahn\tB-ORG\tO\n3\tKiel\tI-ORG\tB-LOC\n"
+    assert words_and_tags(tmp_path, nested) == [("Die Hafenbahn Kiel", "O B-ORG I-ORG")]
+    assert "columns 3, 4. Column 3 is read; --tag_column chooses another" in caplog.text
+    assert words_and_tags(tmp_path, nested, tag_column=4) == [("Die Hafenbahn Kiel", "O O B-LOC")]
+
+
+@pytest.mark.parametrize("words", [['"', '""', '"!"'], ['""'], ['"!"']])
+def test_quotation_marks_that_no_table_would_write_are_words(tmp_path, words):
+    content = "".join(f"{word}\tO\n" for word in words) + "Oslo\tB-loc\n"
+    assert read(tmp_path, content)[0].words == [*words, "Oslo"]
+
+
+def test_bmes_is_read(tmp_path):
+    content = "北 B-ORG\n方 M-ORG\n学 E-ORG\n在 O\n京 S-LOC\n"
+    assert words_and_tags(tmp_path, content) == [("北 方 学 在 京", "B-ORG M-ORG E-ORG O S-LOC")]
+
+
+def test_types_that_differ_in_case_alone_get_a_warning(tmp_path, caplog):
+    assert tag_set(read(tmp_path, "Anna\tB-PER\nruns\tO\n\nTom\tB-per\n")) == ("O", "B-PER", "B-per")
+    assert "the types PER and per differ in case alone" in caplog.text
+
+
+def test_numbered_tags_take_their_names_from_labels(tmp_path, caplog):
+    names, path = ("O", "B-PER"), tmp_path / "train.parquet"
+    pyarrow.parquet.write_table(pyarrow.table({"tokens": [["Anna", "runs"]], "ner_tags": [[1, 0]]}), path)
+    expected = [(1, ["Anna", "runs"], ["B-PER", "O"])]
+    assert read_sentences(str(path), tag_names=names) == expected
+    assert read(tmp_path, "Anna 1\nruns 0\n", tag_names=names) == expected
+    with pytest.raises(UserError, match="the tag '2' of 'Anna' is not one of --labels"):
+        read(tmp_path, "Anna 2\nruns 0\n", tag_names=names)
+    read(tmp_path, "Anna 1\nruns 0\n")
+    assert "If the tags are numbers, name them with --labels" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("Anna lives in Paris\nTom works at Acme\n", ["Anna lives in Paris", "Tom works at Acme"]),
+        ("I ran, too.\n\nI, Tom, sat.\n", ["I ran , too .", "I , Tom , sat ."]),
+        ("Go home\n#1 in Oslo\n", ["Go home", "# 1 in Oslo"]),
+        ("我在北京上学。\n他去上海工作。\n", ["我 在 北 京 上 学 。", "他 去 上 海 工 作 。"]),
+        ("id\ttext\n7\tAnna runs.\n8\tTom sits.\n", ["Anna runs .", "Tom sits ."]),
+        ('id,text\n7,"Anna, run."\n8,Tom sits.\n', ["Anna , run .", "Tom sits ."]),
+        ('{"text": "Anna runs."}\n{"text": "Tom"}', ["Anna runs .", "Tom"]),
+        ("Anna\nruns\n\nTom\n", ["Anna runs", "Tom"]),
+        ("1\tAnna\n2\truns\n\n1\tTom\n", ["Anna runs", "Tom"]),
+        ("Anna NNP\nruns VBZ\n\nTom NNP\n", ["Anna runs", "Tom"]),
+        ("sentence_id,words\n0,Anna\n0,runs\n1,Tom\n", ["Anna runs", "Tom"]),
+    ],
+)
+def test_a_file_to_predict_for_needs_no_tags(tmp_path, content, expected):
+    assert words_and_tags(tmp_path, content, predictable=["O", "B-PER"]) == [
+        (text, None) for text in expected
+    ]
+
+
+def test_a_file_to_predict_for_keeps_the_tags_that_it_has(tmp_path):
+    assert words_and_tags(tmp_path, "TP53 GENE\nBRCA1 GENE\n", predictable=["O", "GENE"]) == [
+        ("TP53 BRCA1", "GENE GENE")
+    ]
+
+
 def test_any_set_of_tags_is_taken(tmp_path):
     assert tag_set(read(tmp_path, "a I-X\nb B-Y\nc O\nd B-X\n")) == ("O", "B-X", "I-X", "B-Y")
     assert tag_set(read(tmp_path, "a GENE\nb O\nc DRUG\n")) == ("O", "DRUG", "GENE")
@@ -51,7 +138,11 @@ def test_any_set_of_tags_is_taken(tmp_path):
         ("\n\n", "has no words"),
         (CLEAN + "Bergen\n", "line 7: 1 columns where other lines have 2"),
         (CLEAN + "\tO\n", "line 7: the word or its tag is missing"),
-        (CLEAN + "and\t0\n", "line 7: the tag '0' is not O"),
+        (CLEAN + "and\t0\n", "line 5: the tag '0' of 'and' is not O"),
+        (CLEAN + "#topic\n", "line 7: 1 columns"),
+        ('{"tokens": ["a", "b"], "tags": ["O"]}', "line 1: 2 words have 1 tags"),
+        ('{"tokens": ["a"], "ner_tags": [3]}', "line 1: the tags are numbers.*--labels"),
+        ("tokens,ner_tags\n['a' 'b'],[0 3]\n", "is a list, which belongs in JSON Lines"),
     ],
 )
 def test_a_bad_file_is_named_with_its_line_and_fault(tmp_path, content, message):

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from bert_recipe.data import order
 from bert_recipe.data.labelled.questions import Answer, Question, read_questions
 from bert_recipe.tasks.answer_scores import best_threshold, score_answers
 from bert_recipe.tasks.metrics import class_metrics, correlations, entities, entity_metrics
@@ -54,10 +55,34 @@ def test_a_constant_prediction_scores_zero():
         "I-X I-X B-X O I-Y-Z I-X",
         "B-X E-X S-X O S-Y-Z S-X",
         "B-X L-X U-X O U-Y-Z U-X",
+        "I-X E-X E-X O E-Y-Z E-X",
+        "B-X E-X W-X O W-Y-Z W-X",
+        "b-X i-X b-X O b-Y-Z b-X",
+        "X_B X_I X_B O Y-Z_B X_B",
     ],
 )
 def test_all_schemes_give_the_same_entities(tags):
     assert entities(tags.split()) == [("X", 0, 1), ("X", 2, 2), ("Y-Z", 4, 4), ("X", 5, 5)]
+
+
+def random_tags(letters, seed):
+    """Most of these break their scheme's rules, as a model's predictions may."""
+    tags = ["O", *(f"{letter}-{kind}" for letter in letters for kind in "XY")]
+    numbers = order.hash_of(np.arange(3000), seed) % len(tags)
+    return [[tags[number] for number in row] for row in numbers.reshape(-1, 10)]
+
+
+@pytest.mark.parametrize(
+    ("letters", "expected"),
+    [
+        ("BI", [0.2193877551, 0.2178318136, 0.2186070158]),
+        *((letters, [0.3388255175, 0.3304491141, 0.3345848978]) for letters in ("BIES", "BMES", "BILU")),
+    ],
+)
+def test_scores_are_those_of_seqeval(letters, expected):
+    """The figures are seqeval 1.2.2's, in its default mode. That knows only the letters of IOBES."""
+    scores = entity_metrics(random_tags(letters, 0), random_tags(letters, 1))
+    assert [scores[name] for name in ("precision", "recall", "f1")] == pytest.approx(expected, abs=1e-9)
 
 
 def test_tags_without_types_or_without_prefixes():

@@ -158,3 +158,19 @@ def test_real_answers_survive_the_way_to_pieces_and_back(shared):
         answers[question.id] = decoder.answer(decoder.rank(windows, perfect_logits(windows)))
     # A few references end inside a piece.
     assert score_answers(questions, answers, version_2=True)["exact_match"] > 99.5
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda rows: "\n".join(map(json.dumps, rows)),
+        lambda rows: json.dumps(rows, indent=2),
+        lambda rows: json.dumps({"data": rows}),
+    ],
+    ids=["lines", "array", "under data"],
+)
+def test_questions_that_carry_their_passages_are_read_from_any_json(tmp_path, save):
+    answers = {"text": ["b"], "answer_start": [2]}
+    rows = [{"id": key, "question": "?", "context": "a b", "answers": answers} for key in "12"]
+    (tmp_path / "train.json").write_text(save(rows))
+    assert read_questions(str(tmp_path / "train.json")) == [(key, "?", "a b", (("b", 2),)) for key in "12"]

@@ -1,8 +1,12 @@
 import codecs
+import csv
 import gzip
+import io
+import json
 import logging
 import unicodedata
 
+import pyarrow.parquet
 import pytest
 
 from bert_recipe.data.labelled.framing import truncate
@@ -10,6 +14,7 @@ from bert_recipe.data.labelled.labels import LabelColumn
 from bert_recipe.data.labelled.tables import read_table
 from bert_recipe.data.labelled.texts import own_layout, published_layout
 from bert_recipe.errors import UserError
+from bert_recipe.tasks.fine_tuning import FineTuning
 
 CELLS = [["Café, très bon", "good"], ['He said "no"', "bad"]]
 CLEAN = 'text,label\n"Café, très bon",good\n"He said ""no""",bad\n'
@@ -28,6 +33,7 @@ SAVED_AS = {
     "title and gaps": "Reviews, 2024\n,\n" + CLEAN.replace("good\n", "good\n  \n,\n") + "\n\n",
     "spaces, other order": 'label, id, text\n good , 1, "Café, très bon"\nbad, 2, "He said ""no"""\n',
     "joined": CLEAN.replace("good\n", "good\n\ufefftext,label\n"),
+    "JSON array": json.dumps([{"text": text, "label": label} for text, label in CELLS], indent=2),
     "JSON Lines": '{"text": "Cafe\\u0301, très bon", "label": "good"}\n\n'
     '{"Label": "bad", "text": "He said \\"no\\""}',
 }
@@ -95,6 +101,65 @@ def test_a_bad_table_is_named_with_its_line_and_fault(tmp_path, content, message
         own_layout(["text"], "label").read(write(tmp_path, content), "train")
 
 
+NEWS = [["Bridge reopens", "Traffic, again.", "1"], ["Late goal", "It won.", "2"]]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '"1","Bridge reopens","Traffic, again."\n"2","Late goal","It won."\n',
+        "1\tBridge reopens\tTraffic, again.\n\n2\tLate goal\tIt won.",
+        "1;Bridge reopens;Traffic, again.;\n2;Late goal;It won.;\n",
+        "Class;Title;Body\n1;Bridge reopens;Traffic, again.\n2;Late goal;It won.\n",
+    ],
+    ids=["quoted", "tabs", "semicolons", "with a header after all"],
+)
+def test_columns_are_named_by_number(tmp_path, content):
+    path, layout = write(tmp_path, content), own_layout(["2", "3"], "1")
+    assert cells(path, ["2", "3", "1"]) == NEWS
+    assert layout.read(path, "predict").texts == [row[:2] for row in NEWS]
+    with pytest.raises(UserError, match=r"--text_column and --label_column\. Without a header, number them"):
+        cells(path)
+    with pytest.raises(UserError, match=r"no column '4' among \['1', '2', '3'\]"):
+        cells(path, ["4", "1"])
+
+
+def test_numbers_that_a_header_has_are_names(tmp_path):
+    assert cells(write(tmp_path, "0,1\ngood,Fine.\n"), ["1", "0"]) == [["Fine.", "good"]]
+    assert cells(write(tmp_path, "2023,2024\nFine.,Poor.\n"), ["2024"]) == [["Poor."]]
+
+
+def test_lines_of_text_are_column_one(tmp_path):
+    assert cells(write(tmp_path, "Warm, but fine.\nCold, too.\n", "new.txt"), ["1"]) == [
+        ["Warm, but fine."],
+        ["Cold, too."],
+    ]
+
+
+def test_parquet_is_a_table(tmp_path):
+    path = tmp_path / "train.parquet"
+    pyarrow.parquet.write_table(pyarrow.table({"label": [0, 1], "text": ["a", "b"]}), path)
+    assert cells(str(path)) == [["a", "0"], ["b", "1"]]
+
+
+def test_a_table_reader_gets_every_prediction_back_and_a_spreadsheet_runs_none():
+    harmless = [
+        "<script>alert(1)</script>",
+        '"quoted',
+        "$(echo x)",
+        "two\nlines",
+        "a\tb",
+        "a\rb",
+        "-1",
+        "+",
+        "--",
+    ]
+    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)"]
+    written = FineTuning.as_tsv([(-0.5, label) for label in harmless + formulas])
+    expected = [["-0.5", label] for label in harmless + [f"'{formula}" for formula in formulas]]
+    assert list(csv.reader(io.StringIO(written, newline=""), "excel-tab")) == expected
+
+
 def test_a_workbook_is_recognised(tmp_path):
     with pytest.raises(UserError, match="Save the sheet as CSV"):
         cells(write(tmp_path, b"PK\x03\x04", "table.XLSX"))
@@ -150,6 +215,8 @@ PAIR = ['"A"', "B"]
     ("task", "split", "name", "content", "texts", "label"),
     [
         ("CoLA", "train", "train.tsv", 'gj04\t1\t\t"A"\n', PAIR[:1], 1),
+        ("cola", "predict", "test.tsv", 'gj04\t1\t\t"A"\n', PAIR[:1], None),
+        ("cola", "train", "train.tsv", 'sentence\tlabel\tidx\n"A"\t1\t0\n', PAIR[:1], 1),
         ("cola", "predict", "test.tsv", 'index\tsentence\n0\t"A"\n', PAIR[:1], None),
         ("sst2", "eval", "dev.tsv", 'sentence\tlabel\n"A" \t0\n', PAIR[:1], 0),
         (

@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from bert_recipe import files
+from bert_recipe.data import words
 from bert_recipe.data.corpus.documents import Document, find_sources, in_batches, no_text, read_documents
 from bert_recipe.data.corpus.encoder import (
     DocumentEncoder,
@@ -64,7 +65,7 @@ class _Tools:
         tokenizer = Tokenizer(files.read_json(tokenizer_file))
         self._settings, self._language = settings, language
         self._room = Framer(tokenizer, settings.max_seq_length).room(2)
-        self._encoder = DocumentEncoder(tokenizer)
+        self._encoder = DocumentEncoder(tokenizer, finds_words=settings.do_whole_word_mask)
         self._assembler = Assembler(tokenizer, settings)
 
     def encode(self, documents: list[Document]) -> EncodedDocuments:
@@ -129,7 +130,8 @@ def _write(
     split: Split, shards: list[Path], settings: RecordSettings, workers: Workers[_Tools]
 ) -> dict[str, int]:
     """Fills the shards evenly, and returns their record counts by name."""
-    total, step = len(split.pairs), max(1, _POSITIONS_PER_TASK // settings.max_seq_length)
+    width = max(settings.max_seq_length, settings.max_predictions_per_seq)
+    total, step = len(split.pairs), max(1, _POSITIONS_PER_TASK // width)
     bounds = (total * number // len(shards) for number in range(len(shards) + 1))
     shares = list(itertools.starmap(range, itertools.pairwise(bounds)))
     tasks = (
@@ -186,6 +188,8 @@ def _check_corpus(corpus: Corpus, store: TokenizedCorpus, tokenizer: Tokenizer) 
         )
     unknown = sum(np.isin(tokens, tokenizer.ids_for("unk")).sum() for _, tokens in store.tokens.chunks())
     warn_of_unknown_tokens(tokenizer, unknown / len(store.tokens))
+    if (share := store.tokens_without_words / len(store.tokens)) > words.LEAST_SHARE:
+        words.warn_of_no_segmenter(share, "put spaces between the words")
 
 
 def _warn_of_few_true_pairs(train: SplitSummary) -> None:

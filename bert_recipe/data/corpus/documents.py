@@ -16,6 +16,7 @@ from bert_recipe.data.corpus import layouts
 from bert_recipe.data.corpus.layouts import Layout, Parsed
 from bert_recipe.data.corpus.settings import MAX_DOCUMENT_CHARACTERS, Corpus
 from bert_recipe.data.decoding import Line, NotTextError, document_too_long, raw_lines, stripped
+from bert_recipe.data.objects import PARQUET_MAGIC
 from bert_recipe.data.progress import show_progress
 from bert_recipe.errors import UserError
 
@@ -90,7 +91,7 @@ def read_documents(
                             logger.info("%s: %s", source.path, layout)
                         files_by_layout[layout] += count == 0
                         yield Document(lines, layout.name == "sentences", (file_number, count))
-                        if not file.closed and file.seekable():
+                        if file.seekable():
                             advance(file.tell() - done)
                             done = file.tell()
             except NotTextError as error:
@@ -120,7 +121,7 @@ def no_text(corpus: Corpus) -> UserError:
 
 
 def _parse(file: Any, path: str, corpus: Corpus, is_one_of_many: bool) -> tuple[Layout, Parsed]:
-    if corpus.layout == "parquet" or file.peek(5).startswith(b"PAR1\x15"):
+    if corpus.layout == "parquet" or file.peek(5).startswith(PARQUET_MAGIC):
         return Layout("parquet"), layouts.parse_parquet(file, path, corpus.text_key)
     head, rest, is_whole_file = _take_head(raw_lines(file, path, corpus.encoding))
     sample = [text for _, text in stripped(head)]
@@ -133,6 +134,10 @@ def _parse(file: Any, path: str, corpus: Corpus, is_one_of_many: bool) -> tuple[
         return layout, layouts.parse_plain_text(lines, layout.document_end)
     if layout.name == "jsonl":
         return layout, layouts.parse_json_lines(lines, path, corpus.text_key)
+    if layout.name == "json":
+        return layout, layouts.parse_json_array(lines, path, corpus.text_key)
+    if layout.name == "wikitext":
+        return layout, layouts.parse_wikitext(lines)
     return layout, layouts.parse_wikiextractor(lines)
 
 
@@ -155,9 +160,8 @@ def _collect(parsed: Parsed, layout: Layout, path: str) -> Iterator[list[str]]:
                 first_number, characters = line[0], 0
             lines.append(line[1])
             if (characters := characters + len(line[1]) + 1) > MAX_DOCUMENT_CHARACTERS + 1:
-                raise document_too_long(
-                    f"{path}, {'row' if layout.name == 'parquet' else 'line'} {first_number}"
-                )
+                unit = {"parquet": "row", "json": "item"}.get(layout.name, "line")
+                raise document_too_long(f"{path}, {unit} {first_number}")
         elif lines:
             if layout.name == "wrapped":
                 lines = [" ".join(block) for has_text, block in itertools.groupby(lines, bool) if has_text]

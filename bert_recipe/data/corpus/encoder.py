@@ -12,6 +12,7 @@ import numpy as np
 from bert_recipe.data.corpus.documents import Document
 from bert_recipe.data.corpus.layouts import passages, split_sentences
 from bert_recipe.data.tokenization import Tokenizer
+from bert_recipe.data.words import WordFinder, is_unspaced
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +29,9 @@ class EncodedDocuments(NamedTuple):
     tokens: np.ndarray
     tokens_per_sentence: list[int]
     sentences_per_document: list[int]
+    # Only for whole-word masking: whether each token continues a word, and how many lie in unknown words.
+    continues_word: np.ndarray
+    tokens_without_words: int
 
 
 def token_dtype(tokenizer: Tokenizer) -> np.dtype:
@@ -65,8 +69,9 @@ class _WordCache(dict[str, bytes]):
 
 
 class DocumentEncoder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, finds_words: bool = False) -> None:
         self._tokenizer = tokenizer
+        self._word_finder = WordFinder(tokenizer) if finds_words else None
         self._dtype = token_dtype(tokenizer)
         self._words = _WordCache(tokenizer)
 
@@ -82,20 +87,31 @@ class DocumentEncoder:
         self, documents: Iterable[Document], language: str, longest: int
     ) -> EncodedDocuments:
         """Leaves out sentences and documents without tokens, and cuts sentences of over `longest` tokens."""
-        tokens = bytearray()
+        tokens, continues, without_words = bytearray(), bytearray(), 0
         tokens_per_sentence: list[int] = []
         sentences_per_document = []
         for document in documents:
             sentences_before = len(tokens_per_sentence)
             for number, sentence in enumerate(_sentences(document, language)):
                 # Byte-level BPE needs the space between two sentences, as part of the second.
-                ids = self._ids(f" {sentence}" if number else sentence)
-                tokens += ids
-                tokens_per_sentence += self._lengths_that_fit(np.frombuffer(ids, self._dtype), longest)
+                text = f" {sentence}" if number else sentence
+                if self._word_finder and is_unspaced(text):
+                    found, joins, unknown = self._word_finder.in_text(text)
+                    ids, without_words = np.array(found, self._dtype), without_words + unknown
+                    continues += joins.tobytes()
+                else:
+                    ids = np.frombuffer(self._ids(text), self._dtype)
+                    continues += self._tokenizer.continues_word[ids].tobytes() if self._word_finder else b""
+                tokens += ids.tobytes()
+                tokens_per_sentence += self._lengths_that_fit(ids, longest)
             if count := len(tokens_per_sentence) - sentences_before:
                 sentences_per_document.append(count)
         return EncodedDocuments(
-            np.frombuffer(tokens, self._dtype), tokens_per_sentence, sentences_per_document
+            np.frombuffer(tokens, self._dtype),
+            tokens_per_sentence,
+            sentences_per_document,
+            np.frombuffer(continues, bool),
+            without_words,
         )
 
     def _ids(self, text: str) -> bytes:

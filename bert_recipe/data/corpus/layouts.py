@@ -8,9 +8,11 @@ from typing import Any, BinaryIO, NamedTuple
 
 import sentencex
 
+from bert_recipe import files
+from bert_recipe.data import objects
 from bert_recipe.data.corpus.settings import Corpus
-from bert_recipe.data.decoding import JSON_LINES, Line, extension, json_objects
-from bert_recipe.data.labelled.tables import has_column, stream_column
+from bert_recipe.data.decoding import Line, extension, joined
+from bert_recipe.data.labelled.tables import has_column, looks_like_a_table, stream_column
 from bert_recipe.data.tokenization import replace_surrogates
 from bert_recipe.errors import UserError
 
@@ -19,7 +21,10 @@ Parsed = Iterator[Line | None]  # Lines of text, and None where a document ends.
 _WIKI_START = re.compile(r"<doc(\s[^\n]*)?>$")
 _WIKI_TITLE = re.compile(r'\stitle="(.*)"')
 _LINE_END = re.compile(r"[\r\n]+")
-_JSON_START = re.compile(r'(\[\s*)?\{\s*"[^"]*"\s*:')
+# WikiText also has the keys of tables between equals signs, as in "= Goals ; A =".
+_WIKITEXT_TITLE = re.compile(r"= (?!=|.* ; ).* =")
+_WIKITEXT_SECTION = re.compile(r"= = .* = =")
+MAX_JSON_ARRAY_CHARACTERS = 500_000_000  # An array is held in memory.
 _MAX_PASSAGE_CHARACTERS = 10_000
 _LINES_TO_JUDGE = 200
 _CHARACTERS_TO_JUDGE = 2000  # Of each line.
@@ -28,7 +33,9 @@ _DESCRIPTIONS = {
     "paragraphs": "a paragraph a line",
     "wrapped": "paragraphs wrapped over several lines",
     "wikiextractor": "WikiExtractor output",
+    "wikitext": "WikiText",
     "jsonl": "JSON Lines",
+    "json": "a JSON array",
     "parquet": "Parquet",
     "table": "a CSV or TSV table",
     "blank_line": "a blank line ends a document",
@@ -55,7 +62,7 @@ def detect_layout(path: str, sample: Sequence[str], corpus: Corpus, may_be_one_d
         name = _detect_markup(path, sample, corpus.text_key) or _detect_plain_text(
             sample[:_LINES_TO_JUDGE], corpus.language
         )
-    if name in ("wikiextractor", "jsonl", "table"):
+    if name in ("wikiextractor", "wikitext", "jsonl", "json", "table"):
         return Layout(name)
     if corpus.document_end != "auto":
         return Layout(name, corpus.document_end)
@@ -65,10 +72,15 @@ def detect_layout(path: str, sample: Sequence[str], corpus: Corpus, may_be_one_d
 def _detect_markup(path: str, sample: Sequence[str], text_key: str) -> str | None:
     if any(map(_WIKI_START.match, sample[:_LINES_TO_JUDGE])):
         return "wikiextractor"
-    if extension(path) in JSON_LINES or _JSON_START.match("".join(sample[:3])):
+    if sample and _WIKITEXT_TITLE.fullmatch(sample[0]):
+        return "wikitext"
+    if objects.is_json_array(path, start := "\n".join(sample[:3])):
+        return "json"
+    if objects.is_json_lines(path, start):
         return "jsonl"
     # Prose may well start with a line that has "text" between commas, so the default key proves nothing.
-    if extension(path) in (".csv", ".tsv") or (text_key != Corpus.text_key and has_column(sample, text_key)):
+    has_named_column = text_key != Corpus.text_key and has_column(path, sample, text_key)
+    if extension(path) in (".csv", ".tsv") or has_named_column or looks_like_a_table(sample):
         return "table"
     return None
 
@@ -124,12 +136,27 @@ def parse_wikiextractor(lines: Iterable[Line]) -> Parsed:
             title = None
 
 
+def parse_wikitext(lines: Iterable[Line]) -> Parsed:
+    """An article runs from one title to the next. Titles and the headings of sections are not its text."""
+    for number, line in lines:
+        if _WIKITEXT_TITLE.fullmatch(text := line.strip()):
+            yield None
+        elif text and not _WIKITEXT_SECTION.fullmatch(text):
+            yield number, text
+
+
 def parse_json_lines(lines: Iterable[Line], path: str, text_key: str) -> Parsed:
-    for number, row in json_objects(lines, path):
-        place = f"{path}, line {number}"
-        if text_key not in row:
-            raise _no_such_key(place, text_key, row)
-        yield from _parse_field(row[text_key], number, place, text_key)
+    return _parse_rows(objects.json_objects(lines, path), f"{path}, line", text_key)
+
+
+def parse_json_array(lines: Iterable[Line], path: str, text_key: str) -> Parsed:
+    """Its items are texts, or objects that have one."""
+    remedy = "Convert the array to JSON Lines, with jq -c '.[]'."
+    content = joined((f"{text}\n" for _, text in lines), path, MAX_JSON_ARRAY_CHARACTERS, remedy)
+    if not isinstance(items := files.parse_json(content, path), list):
+        raise UserError(f"{path} is not a JSON array. Check --layout.")
+    rows = (item if isinstance(item, dict) else {text_key: item} for item in items)
+    return _parse_rows(enumerate(rows, 1), f"{path}, item", text_key)
 
 
 def parse_table(head: list[str], rest: Iterable[Line], path: str, text_key: str) -> Parsed:
@@ -138,34 +165,28 @@ def parse_table(head: list[str], rest: Iterable[Line], path: str, text_key: str)
 
 
 def parse_parquet(file: BinaryIO, path: str, text_key: str) -> Parsed:
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise UserError(f"{path} is Parquet, which needs pyarrow. Run: pip install pyarrow") from None
-    try:
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        if text_key not in table.schema_arrow.names:
-            raise _no_such_key(path, text_key, table.schema_arrow.names)
-        batches = table.iter_batches(batch_size=64, columns=[text_key], use_threads=False)
-        for number, value in enumerate((value for batch in batches for value in batch[0].to_pylist()), 1):
-            yield from _parse_field(value, number, f"{path}, row {number}", text_key)
-    except (OSError, UnicodeError, pyarrow.ArrowException) as error:
-        raise UserError(f"Cannot read {path} as Parquet: {error} Get a whole copy of it.") from None
+    return _parse_rows(objects.parquet_rows(file, path, text_key), f"{path}, row", text_key)
 
 
-def _parse_field(value: Any, number: int, place: str, text_key: str) -> Parsed:
-    if value is None:
-        return
-    if not isinstance(value, str):
+def _parse_rows(rows: Iterable[objects.Numbered], unit: str, text_key: str) -> Parsed:
+    """A row is a document, except in WikiText, which is published with a row for each line."""
+    texts = ((number, text) for number, row in rows if (text := _text_of(row, f"{unit} {number}", text_key)))
+    first = list(itertools.islice(texts, 1))
+    if first and _WIKITEXT_TITLE.fullmatch(first[0][1].strip()):
+        yield from parse_wikitext(texts)
+    else:
+        for line in itertools.chain(first, texts):
+            yield from (line, None)
+
+
+def _text_of(row: dict[str, Any], place: str, text_key: str) -> str | None:
+    if text_key not in row:
+        raise UserError(f"{place}: no {text_key!r} among {list(row)!r:.200}. Name the text with --text_key.")
+    if not isinstance(value := row[text_key], str | None):
         raise UserError(
             f"{place}: {text_key!r} is {value!r:.40}, not a string. Name the text with --text_key."
         )
-    if value.strip():
-        yield from ((number, replace_surrogates(value)), None)
-
-
-def _no_such_key(place: str, text_key: str, keys: Iterable[str]) -> UserError:
-    return UserError(f"{place}: no {text_key!r} among {list(keys)!r:.200}. Name the text with --text_key.")
+    return replace_surrogates(value) if value and value.strip() else None
 
 
 def split_sentences(paragraph: str, language: str) -> list[str]:

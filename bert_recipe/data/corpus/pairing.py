@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bert_recipe.data import tfrecord
-from bert_recipe.data.corpus.scratch import PAIR, Split
+from bert_recipe.data.corpus.scratch import PAIR, DiskArray, Split
 from bert_recipe.data.corpus.serialization import serialize_examples
 from bert_recipe.data.corpus.settings import RecordSettings
 from bert_recipe.data.masking import Masker
@@ -108,12 +108,7 @@ class Assembler:
     def __init__(self, tokenizer: Tokenizer, settings: RecordSettings) -> None:
         self._settings = settings
         self._tokenizer = tokenizer
-        self._masker = Masker(
-            tokenizer,
-            settings.masked_lm_prob,
-            settings.max_predictions_per_seq,
-            settings.do_whole_word_mask,
-        )
+        self._masker = Masker(tokenizer, settings.masked_lm_prob, settings.max_predictions_per_seq)
 
     def assemble(self, task: AssemblyTask) -> bytes:
         """The records as they stand in a file."""
@@ -129,8 +124,12 @@ class Assembler:
         columns = np.arange(self._settings.max_seq_length)
         input_mask = columns < lengths[:, None]  # [batch, max_seq_length]
         token_ids = np.zeros(input_mask.shape, np.int32)
-        token_ids[input_mask] = self._read_tokens(split, pairs)
-        masked_ids, is_target = self._masker.mask_batch(token_ids, lengths, rng)
+        frame = self._tokenizer.frame([], [])[0]
+        token_ids[input_mask] = _read_framed(split.tokens, pairs, frame)
+        continues = np.zeros(input_mask.shape, bool)
+        if self._settings.do_whole_word_mask:
+            continues[input_mask] = _read_framed(split.continues_word, pairs, np.zeros_like(frame))
+        masked_ids, is_target = self._masker.mask_batch(token_ids, lengths, rng, continues)
 
         slots = np.arange(self._settings.max_predictions_per_seq)
         is_prediction = slots < is_target.sum(axis=1, keepdims=True)  # [batch, max_predictions_per_seq]
@@ -148,12 +147,12 @@ class Assembler:
             "next_sentence_labels": pairs["is_random"][:, None].astype(np.uint8),
         }
 
-    def _read_tokens(self, split: Split, pairs: np.ndarray) -> np.ndarray:
-        """The examples end to end, unpadded."""
-        dtype, read = split.tokens.dtype, split.tokens.read_bytes
-        frame = self._tokenizer.frame([], [])[0].astype(dtype)
-        cls, middle, sep = frame[:1].tobytes(), frame[1:-1].tobytes(), frame[-1:].tobytes()
-        parts: list[bytes] = []
-        for a_start, a_length, b_start, b_length, _ in pairs.tolist():
-            parts += cls, read(a_start, a_start + a_length), middle, read(b_start, b_start + b_length), sep
-        return np.frombuffer(b"".join(parts), dtype)
+
+def _read_framed(values: DiskArray, pairs: np.ndarray, frame: np.ndarray) -> np.ndarray:
+    """A value for each token of the examples, end to end. `frame` has those of the special tokens."""
+    frame, read = frame.astype(values.dtype), values.read_bytes
+    cls, middle, sep = frame[:1].tobytes(), frame[1:-1].tobytes(), frame[-1:].tobytes()
+    parts: list[bytes] = []
+    for a_start, a_length, b_start, b_length, _ in pairs.tolist():
+        parts += cls, read(a_start, a_start + a_length), middle, read(b_start, b_start + b_length), sep
+    return np.frombuffer(b"".join(parts), values.dtype)

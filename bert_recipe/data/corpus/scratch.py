@@ -77,6 +77,7 @@ class DiskArray:
 class Split:
     name: str
     tokens: DiskArray
+    continues_word: DiskArray  # For each token, under whole-word masking.
     sentence_starts: DiskArray
     documents: DiskArray
     pairs: DiskArray
@@ -86,6 +87,8 @@ class TokenizedCorpus:
     def __init__(self, folder: Path, token_dtype: DTypeLike) -> None:
         self._folder = folder
         self.tokens = DiskArray(folder / "tokens", token_dtype)
+        self._continues_word = DiskArray(folder / "continues_word", bool)
+        self.tokens_without_words = 0
         self.documents = DiskArray(folder / "documents", DOCUMENT)
         # Has one entry more than there are sentences, so that sentence n ends where n + 1 starts.
         self._sentence_starts = DiskArray(folder / "sentence_starts", np.int64)
@@ -105,6 +108,8 @@ class TokenizedCorpus:
             len(self.tokens) + np.cumsum(encoded.tokens_per_sentence, dtype=np.int64)
         )
         self.tokens.extend(encoded.tokens)
+        self._continues_word.extend(encoded.continues_word)
+        self.tokens_without_words += encoded.tokens_without_words
 
     def split(self, eval_documents: int, seed: int) -> list[Split]:
         train, held_out = self._empty_split("train"), self._empty_split("eval")
@@ -119,7 +124,7 @@ class TokenizedCorpus:
     def _empty_split(self, name: str) -> Split:
         documents = DiskArray(self._folder / f"{name}_documents", DOCUMENT)
         pairs = DiskArray(self._folder / f"{name}_pairs", PAIR)
-        return Split(name, self.tokens, self._sentence_starts, documents, pairs)
+        return Split(name, self.tokens, self._continues_word, self._sentence_starts, documents, pairs)
 
 
 def count_eval_documents(documents: int, eval_fraction: float | None, fewest: int) -> int:

@@ -2,12 +2,25 @@
 
 from typing import Any, Literal
 
+from bert_recipe.data.vocabulary import MAX_VOCAB_SIZE
 from bert_recipe.errors import UserError
 from bert_recipe.settings import Settings, encoding_setting, path, paths, setting
 
 MAX_DOCUMENT_CHARACTERS = 20_000_000  # A document is held in memory. War and Peace has about 3 million.
+MAX_RECORD_TOKENS = 131_072
 
-Layout = Literal["auto", "sentences", "paragraphs", "wrapped", "wikiextractor", "jsonl", "table", "parquet"]
+Layout = Literal[
+    "auto",
+    "sentences",
+    "paragraphs",
+    "wrapped",
+    "wikiextractor",
+    "wikitext",
+    "jsonl",
+    "json",
+    "table",
+    "parquet",
+]
 
 
 def _lower_case_setting() -> Any:
@@ -23,7 +36,7 @@ def _seed_setting() -> Any:
 
 
 def _workers_setting() -> Any:
-    return setting("Processes to use. Default: one for each core.", default=None, minimum=1)
+    return setting("Processes to use. Default: one for each core.", default=None, minimum=1, maximum=1024)
 
 
 class Corpus(Settings):
@@ -39,7 +52,9 @@ class Corpus(Settings):
     document_end: Literal["auto", "blank_line", "line", "file"] = setting(
         "What ends a document in plain text.", default="auto"
     )
-    text_key: str = setting("The key in JSON Lines, or the column in a table, with the text.", default="text")
+    text_key: str = setting(
+        "The key in JSON, or the name or number of the column, with the text.", default="text"
+    )
     encoding: str = encoding_setting()
     language: str = setting("The language code whose rules split paragraphs into sentences.", default="en")
 
@@ -50,8 +65,12 @@ class Corpus(Settings):
 class RecordSettings(Settings):
     """Records."""
 
-    max_seq_length: int = setting("Tokens in a record, padding included.", default=128)
-    max_predictions_per_seq: int = setting("The most targets in a record.", default=20, minimum=1)
+    max_seq_length: int = setting(
+        "Tokens in a record, padding included.", default=128, maximum=MAX_RECORD_TOKENS
+    )
+    max_predictions_per_seq: int = setting(
+        "The most targets in a record.", default=20, minimum=1, maximum=MAX_RECORD_TOKENS
+    )
     do_lower_case: bool | None = _lower_case_setting()
     masked_lm_prob: float = setting("The share of tokens to predict.", default=0.15, minimum=0, maximum=1)
     do_whole_word_mask: bool = setting("Predict all pieces of a word, or none.", default=False)
@@ -60,6 +79,7 @@ class RecordSettings(Settings):
         "How often the text is paired and masked anew. 1 is enough for training with --dynamic_masking.",
         default=10,
         minimum=1,
+        maximum=1000,
     )
     random_seed: int = _seed_setting()
 
@@ -124,8 +144,12 @@ class VocabConfig(Settings):
     algorithm: Literal["wordpiece", "bpe"] | None = setting(
         "Default: bpe if --output_file ends in .json, else wordpiece.", default=None
     )
-    vocab_size: int = setting("The most pieces to make, special tokens included.", default=30522, minimum=1)
-    min_frequency: int = setting("How often a piece of several characters must occur.", default=2, minimum=1)
+    vocab_size: int = setting(
+        "The most pieces to make, special tokens included.", default=30522, minimum=1, maximum=MAX_VOCAB_SIZE
+    )
+    min_frequency: int = setting(
+        "How often a piece of several characters must occur.", default=2, minimum=1, maximum=10**12
+    )
     do_lower_case: bool | None = setting(
         "Lower the text. Default: on for WordPiece, off for BPE.", default=None
     )

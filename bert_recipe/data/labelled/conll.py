@@ -1,162 +1,231 @@
-"""Tagged sentences from CoNLL-style files: a word and its tag a line, a blank line between sentences."""
+"""Sentences from a file of columns, with a word and its tag on each line, or from plain lines of text."""
 
 import collections
 import csv
 import itertools
+import logging
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from bert_recipe.data.dataset import Example
-from bert_recipe.data.decoding import read_lines
-from bert_recipe.data.labelled.framing import Framer
+from bert_recipe.data.decoding import extension
 from bert_recipe.data.labelled.tables import Row, unquote
+from bert_recipe.data.labelled.tags import OUTSIDE, Sentence, entity_types, follows_a_scheme
+from bert_recipe.data.tokenization import BasicTokenizer
 from bert_recipe.errors import UserError
 
-OUTSIDE = "O"
-_PREFIXED = re.compile(r"([BIESLU])(?:[-_](.+))?")
+logger = logging.getLogger(__name__)
+
+WORD_HEADING = re.compile(r"(word|token|text|form)s?", re.IGNORECASE)
+TAG_HEADING = re.compile(r"((ner|ne|bio|iob)[ _-]?)?(tag|label)s?|ner|entity", re.IGNORECASE)
+_SENTENCE_HEADING = re.compile(r"sent(ence)?[ _-]?(#|id|idx|no|num|number)?", re.IGNORECASE)
+_ID_HEADING = re.compile(r"id|idx|index", re.IGNORECASE)
 _DOCUMENT_START = "-DOCSTART-"
-_COMMENT = re.compile(r"# [\w. ]+ = ")  # Such as "# id = 7". A bare "#" is a word.
-_WORD_HEADING = re.compile(r"(word|token|text|form)s?", re.IGNORECASE)
-_TAG_HEADING = re.compile(r"(ner[ _-]?)?(tag|label)s?|ner|entity", re.IGNORECASE)
+_ATTRIBUTE = re.compile(r"# [\w. ]+ = ")  # Such as "# id = 7".
+_NUMBER = re.compile(r"\d+([.-]\d+)?")
+# The shared tasks of 2000 and 2003 have a column of syntactic chunks, whose tags look like those of entities.
+_CHUNK_TYPES = {"NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "NC", "VC", "PC"}
+_LINES_TO_JUDGE = 2000
+_ROWS_SEARCHED_FOR_HEADER = 10
 
 
-class Sentence(NamedTuple):
-    line: int  # Of its first word.
-    words: list[str]
-    tags: list[str] | None
+class Columns(NamedTuple):
+    """Counted from 0. None where there is no such column, or where it is still to be found."""
+
+    word: int | None = None
+    tag: int | None = None
+    sentence: int | None = None
 
 
-def split_tag(tag: str) -> tuple[str, str]:
-    """The prefix and the type: B-PER gives B and PER. A tag without a prefix counts as an I."""
-    if tag == OUTSIDE:
-        return OUTSIDE, ""
-    found = _PREFIXED.fullmatch(tag)
-    return (found[1], found[2] or "") if found else ("I", tag)
-
-
-def tag_set(sentences: Sequence[Sentence]) -> tuple[str, ...]:
-    """O first, then by type."""
-    tags = {tag for sentence in sentences for tag in sentence.tags or ()}
-    return tuple(sorted(tags, key=lambda tag: (tag != OUTSIDE, split_tag(tag)[::-1], tag)))
-
-
-def read_sentences(
-    path: str, encoding: str = "utf-8", word_column: int | None = None, tag_column: int | None = None
+def parse_columns(
+    path: str, lines: Sequence[str], given: Columns, predictable: Collection[str] | None
 ) -> list[Sentence]:
-    """Columns count from 1, and are detected unless given. A file of one column has no tags."""
-    rows = _rows(read_lines(path, encoding))
-    filled = [row for row in rows if row.cells]
-    if filled and (named := _named_columns(filled[0])):
-        word_column, tag_column = word_column or named[0], tag_column or named[1]
-        rows.remove(filled.pop(0))
-    if not filled:
+    """A file to predict for may lack tags. For such a file, `predictable` has the model's own."""
+    sample = list(itertools.islice(filter(_is_surely_no_comment, lines), _LINES_TO_JUDGE))
+    separator, split = _splitter(sample or lines)
+    rows, named = _below_header(_rows(lines, split, predictable or ()), extension(path))
+    if not (filled := [row for row in rows if row.cells]):
         raise UserError(f"{path} has no words.")
+    word_at, tag_at = (
+        ours if ours is not None else theirs for ours, theirs in zip(given[:2], named[:2], strict=True)
+    )
     width = collections.Counter(len(row.cells) for row in filled).most_common(1)[0][0]
+    even = [row.cells for row in filled if len(row.cells) == width]
+    if tag_at is None and width > 1 and (named.word is None or predictable is None):
+        tag_at = _find_tags(path, even, word_at, predictable)
+
+    is_ragged, has_gaps = len(even) < len(filled), filled[-1].line - filled[0].line >= len(filled)
+    is_prose = is_ragged or (width > 1 and not (has_gaps and width <= 3 and not separator))
+    if predictable is not None and (word_at, tag_at) == (None, None) and separator != "\t" and is_prose:
+        return plain_sentences(path, [(row.line, lines[row.line - 1]) for row in filled])
     for line, cells in filled:
         if len(cells) != width:
             raise UserError(
                 f"{path}, line {line}: {len(cells)} columns where other lines have {width}: {cells!r:.80}. "
                 "A line holds one word and its tag, and a blank line ends a sentence."
             )
-    word_at, tag_at = _find_columns(filled, word_column, tag_column) if width > 1 else (0, None)
-    if tag_at is not None:
-        if max(word_at, tag_at) >= width or word_at == tag_at:
-            raise UserError(
-                f"{path} has {width} columns, and cannot have words in column {word_at + 1} and tags in "
-                f"column {tag_at + 1}. Set --word_column and --tag_column."
-            )
-        _check_columns(path, filled, word_at, tag_at)
-    groups = (
-        list(group) for is_text, group in itertools.groupby(rows, lambda row: bool(row.cells)) if is_text
-    )
-    return [
-        Sentence(
-            group[0].line,
-            [row.cells[word_at] for row in group],
-            None if tag_at is None else [row.cells[tag_at] for row in group],
+    word_at = _find_words(even, tag_at) if word_at is None else word_at
+    tag_at = None if width == 1 else tag_at
+    if max(word_at, tag_at or 0) >= width or word_at == tag_at:
+        raise UserError(
+            f"{path} has {width} columns, and cannot have words in column {word_at + 1}"
+            + ("" if tag_at is None else f" and tags in column {tag_at + 1}")
+            + ". Set --word_column and --tag_column."
         )
-        for group in groups
-    ]
+    if tag_at is None and _are_sentences([cells[word_at] for cells in even[:_LINES_TO_JUDGE]]):
+        return plain_sentences(path, [(line, cells[word_at]) for line, cells in filled])
+    return list(_sentences(path, rows, Columns(word_at, tag_at, named.sentence), has_gaps))
 
 
-def sentence_examples(
-    sentence: Sentence, framer: Framer, tag_ids: Mapping[str, int] | None = None
-) -> Iterator[Example]:
-    """Each word is read at its first piece. A long sentence is cut between words, so none goes untagged."""
-    tokenizer, room = framer.tokenizer, framer.room(1)
-    words = [tokenizer.word_ids(word)[:room] or [tokenizer.unk_id] for word in sentence.words]
-    labels = [tag_ids[tag] for tag in sentence.tags] if tag_ids and sentence.tags else [0] * len(words)
-    starts = np.cumsum([0, *map(len, words)])
-    first = 0
-    while first < len(words):
-        end = int(np.searchsorted(starts, starts[first] + room, "right")) - 1
-        pieces = list(itertools.chain.from_iterable(words[first:end]))
-        positions = 1 + starts[first:end] - starts[first]
-        yield Example(*framer.frame(pieces), 0, positions, np.array(labels[first:end]))
-        first = end
+def plain_sentences(path: str, texts: Sequence[tuple[int, str]]) -> list[Sentence]:
+    logger.info("%s is read as plain sentences, cut into words at spaces and punctuation.", path)
+    cut = BasicTokenizer(do_lower_case=False).tokenize
+    return [Sentence(line, words, None) for line, text in texts if (words := cut(text))]
 
 
-def _rows(lines: list[str]) -> list[Row]:
+def _is_surely_no_comment(line: str) -> bool:
+    return bool(line.strip()) and not line.lstrip().startswith("#")
+
+
+def _splitter(sample: Sequence[str]) -> tuple[str, Callable[[str], list[str]]]:
+    """The separator, which is "" for spaces, and what cuts a line into cells."""
+
+    def most_have(separator: str) -> bool:
+        return 2 * sum(separator in line.strip() for line in sample) > len(sample)
+
+    if most_have("\t"):
+        is_quoted = _has_quoted_cells([[cell.strip() for cell in line.split("\t")] for line in sample])
+        return "\t", lambda line: [unquote(c.strip()) if is_quoted else c for c in line.split("\t")]
+    if separator := next(filter(most_have, ";,|"), ""):
+        return separator, lambda line: next(
+            csv.reader([line], delimiter=separator, skipinitialspace=True), []
+        )
+    return "", lambda line: re.split(r"[ \t]+", line.strip(" \t"))  # A no-break space is part of its word.
+
+
+def _has_quoted_cells(rows: Sequence[Sequence[str]]) -> bool:
+    """Whether quotation marks are a table's, and not words. A writer quotes all cells, or those in need."""
+    if 2 * sum(unquote(row[-1]) != row[-1] for row in rows) > len(rows):
+        return True
+    marked = (cell for row in rows for cell in row if '"' in cell)
+    return all(unquote(cell) != cell and re.search('[",;]', unquote(cell)) for cell in marked)
+
+
+def _rows(lines: Sequence[str], split: Callable[[str], list[str]], known: Collection[str]) -> list[Row]:
     """A row for each line that is not a comment. A row without cells ends a sentence."""
-    split = _splitter([line.strip() for line in lines if line.strip()])
     rows = []
     for number, line in enumerate(lines, 1):
         cells = [cell.strip() for cell in split(line)]
         while cells and not cells[-1]:
             cells.pop()
-        if not _COMMENT.match(line):
-            rows.append(Row(number, [] if _DOCUMENT_START in cells else cells))
-    return rows
+        rows.append(Row(number, [] if _DOCUMENT_START in cells else cells))
+    # A line that starts with "#" is a word if the rest of it is like the rest of the other lines.
+    others = [cells for line, cells in rows if cells and _is_surely_no_comment(lines[line - 1])]
+    width = collections.Counter(map(len, others)).most_common(1)[0][0] if others else 1
+    endings = {*known, *(cells[-1] for cells in others)}
+    kept: list[Row] = []
+    for row in rows:
+        if (text := lines[row.line - 1].strip()).startswith("#") and row.cells:
+            ending = row.cells[-1]
+            is_word = len(row.cells) == width and (
+                width == 1 or ending in endings or follows_a_scheme(ending)
+            )
+            if _ATTRIBUTE.match(text) or not (is_word or (kept and kept[-1].cells)):
+                continue
+        kept.append(row)
+    return kept
 
 
-def _splitter(lines: Sequence[str]) -> Callable[[str], list[str]]:
-    def most_have(separator: str) -> bool:
-        return 2 * sum(separator in line for line in lines) > len(lines)
-
-    if most_have("\t"):
-        return lambda line: list(map(unquote, line.split("\t")))
-    for separator in filter(most_have, ";,"):
-        return lambda line: next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-    return lambda line: re.split(r"[ \t]+", line.strip(" \t"))  # A no-break space is part of its word.
-
-
-def _named_columns(row: Row) -> tuple[int, int] | None:
-    """The columns of the words and of the tags, from 1, if `row` is a header."""
-    words, tags = (
-        [number for number, cell in enumerate(row.cells, 1) if heading.fullmatch(cell)]
-        for heading in (_WORD_HEADING, _TAG_HEADING)
-    )
-    return (words[0], tags[-1]) if words and tags else None
+def _below_header(rows: list[Row], file_extension: str) -> tuple[list[Row], Columns]:
+    """The rows without any header and any title above it, and the columns that the header names."""
+    for row in itertools.islice((row for row in rows if row.cells), _ROWS_SEARCHED_FOR_HEADER):
+        words, tags, sentences = (
+            [number for number, cell in enumerate(row.cells) if heading.fullmatch(cell)]
+            for heading in (WORD_HEADING, TAG_HEADING, _SENTENCE_HEADING)
+        )
+        has_other_names = tags or sentences or any(map(_ID_HEADING.fullmatch, row.cells))
+        if words and (has_other_names or file_extension == ".csv") and not follows_a_scheme(row.cells[-1]):
+            below = [Row(n, [] if cells == row.cells else cells) for n, cells in rows if n > row.line]
+            return below, Columns(words[0], tags[-1] if tags else None, next(iter(sentences), None))
+        if any(map(follows_a_scheme, row.cells[1:])):
+            break
+    return rows, Columns()
 
 
-def _find_columns(rows: Sequence[Row], word_column: int | None, tag_column: int | None) -> tuple[int, int]:
-    """Counted from 0: the first column that is not tags or numbers, and the last that looks like tags."""
-    columns = range(len(rows[0].cells))
-    tagged = [n for n in columns if 2 * sum(_is_prefixed(row.cells[n]) for row in rows) > len(rows)]
-    tag_at = tag_column - 1 if tag_column else (tagged or columns)[-1]
-    worded = (n for n in columns if n != tag_at and not all(row.cells[n].isdigit() for row in rows))
-    return word_column - 1 if word_column else next(worded, 0), tag_at
+def _find_tags(
+    path: str, rows: Sequence[Sequence[str]], word_at: int | None, predictable: Collection[str] | None
+) -> int | None:
+    """The first column of entities' tags. Where entities nest, that one has the outer ones."""
+    candidates = {}
+    for number in (number for number in range(len(rows[0])) if number != word_at):
+        counts = collections.Counter(cells[number] for cells in rows)
+        tags = [tag for tag in counts if follows_a_scheme(tag) or tag in (predictable or ())]
+        if 2 * sum(map(counts.__getitem__, tags)) > len(rows) and tags != ["I"]:
+            candidates[number] = entity_types(tags)
+    if not candidates:
+        return len(rows[0]) - 1 if predictable is None else None
+    entities = [number for number, types in candidates.items() if not types & _CHUNK_TYPES] or [*candidates]
+    chosen = next(filter(candidates.get, entities), entities[0])
+    if len(entities) > 1:
+        logger.warning(
+            "%s has tags in the columns %s. Column %d is read; --tag_column chooses another.",
+            *(path, ", ".join(str(number + 1) for number in entities), chosen + 1),
+        )
+    return chosen
 
 
-def _is_prefixed(tag: str) -> bool:
-    return tag == OUTSIDE or bool(_PREFIXED.fullmatch(tag))
+def _find_words(rows: Sequence[Sequence[str]], tag_at: int | None) -> int:
+    """The first column that neither numbers the words nor names their sentence or document."""
+    others = [number for number in range(len(rows[0])) if number != tag_at]
+    for number in others:
+        cells = [row[number] for row in rows]
+        repeats = sum(cell in (above, "") for above, cell in itertools.pairwise(cells))
+        if 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) <= len(cells) > 2 * repeats:
+            return number
+    return others[0]
 
 
-def _check_columns(path: str, rows: Sequence[Row], word_at: int, tag_at: int) -> None:
-    """Refuses a tag without a prefix if others have one: it is a typing slip, and would become a class."""
+def _are_sentences(cells: Sequence[str]) -> bool:
+    cut = BasicTokenizer(do_lower_case=False).tokenize  # It also parts Chinese characters.
+    return 2 * sum(" " in cell or len(cut(cell)) > 4 for cell in cells) > len(cells)
+
+
+def _sentences(path: str, rows: Sequence[Row], columns: Columns, has_gaps: bool) -> Iterator[Sentence]:
+    assert columns.word is not None
+    filled = [row for row in rows if row.cells]
+    starts: set[int] = set()
+    if columns.sentence is not None or not has_gaps:
+        for number in range(columns.word) if columns.sentence is None else [columns.sentence]:
+            starts |= _sentence_starts(filled, number, is_named=columns.sentence is not None)
+    sentence = None
     for line, cells in rows:
-        if not (cells[word_at] and cells[tag_at]):
+        if sentence and (not cells or line in starts):
+            yield sentence
+            sentence = None
+        if not cells:
+            continue
+        word, tag = cells[columns.word], OUTSIDE if columns.tag is None else cells[columns.tag]
+        if not (word and tag):
             raise UserError(
                 f"{path}, line {line}: the word or its tag is missing. Add it or remove the line."
             )
-    strays = [row for row in rows if not _is_prefixed(row.cells[tag_at])]
-    tags = {row.cells[tag_at] for row in rows}
-    if strays and (tags >= {"B", "I", OUTSIDE} or any(tag.startswith(("B-", "I-")) for tag in tags)):
-        line, cells = strays[0]
-        raise UserError(
-            f"{path}, line {line}: the tag {cells[tag_at]!r:.40} is not O, and lacks the B- or I- that other "
-            "tags have. Mend or remove the line."
-        )
+        sentence = sentence or Sentence(line, [], None if columns.tag is None else [])
+        # Some tables have a whole sentence in one cell, and its tags in another.
+        tags = tag.split() if " " in tag and all(map(follows_a_scheme, tag.split())) else [tag]
+        sentence.words.extend(word.split() if len(tags) > 1 else [word])
+        if sentence.tags is not None:
+            sentence.tags.extend(tags)
+        if len(tags) > 1:
+            yield sentence
+            sentence = None
+    if sentence:
+        yield sentence
+
+
+def _sentence_starts(rows: Sequence[Row], column: int, is_named: bool) -> set[int]:
+    """The lines where a sentence's id changes, or where the numbering of words starts again."""
+    marked = [(line, cells[column]) for line, cells in rows if cells[column]]
+    changes = [(line, old, new) for (_, old), (line, new) in itertools.pairwise(marked) if old != new]
+    if is_named or 2 * len(changes) < len(rows):
+        return {line for line, _, _ in changes}
+    return {line for line, _, new in changes if new == marked[0][1]}

@@ -12,6 +12,8 @@ from bert_recipe.errors import UserError, suggestion
 
 logger = logging.getLogger(__name__)
 
+MAX_CLASSES = 100_000
+_MOST_SPELLINGS_SHOWN = 10
 _MISSING = re.compile(r"|nan|#(n/a|name\?|(ref|value|div/0|num|null)!)", re.IGNORECASE)
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0+")
 _COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
@@ -36,9 +38,17 @@ class LabelColumn(NamedTuple):
         """The distinct labels in their commonest spellings, with numbers in the order of their size."""
         self._require_values()
         spellings: dict[str, str] = {}
-        for label, _ in collections.Counter(self.values).most_common():
-            if (usual := spellings.setdefault(label_key(label), label)) != label:
-                logger.warning("%s: the label %r is read as %r.", self._place(label), label, usual)
+        labels = [label for label, _ in collections.Counter(self.values).most_common()]
+        respelled = [label for label in labels if spellings.setdefault(label_key(label), label) != label]
+        if len(spellings) > MAX_CLASSES:
+            raise UserError(
+                f"{self.path} has {len(spellings):,} labels, and the limit is {MAX_CLASSES:,}. Check "
+                "--label_column, or pass --regression if the labels are scores."
+            )
+        for label in respelled[:_MOST_SPELLINGS_SHOWN]:
+            logger.warning(
+                "%s: the label %r is read as %r.", self._place(label), label, spellings[label_key(label)]
+            )
         counts = collections.Counter(map(label_key, self.values))
         if len(counts) < 2:
             raise UserError(
@@ -58,14 +68,14 @@ class LabelColumn(NamedTuple):
     def class_ids(self, classes: Sequence[str]) -> list[int]:
         self._require_values()
         by_key = {label_key(label): number for number, label in enumerate(classes)}
-        ids = {}
+        ids = {label: number for number, label in enumerate(classes)}
         for label in dict.fromkeys(self.values):
             if label_key(label) not in by_key:
                 raise UserError(
                     f"{self._place(label)}: the label {label!r:.60} is not one of {list(classes)!r:.200}."
                     f"{suggestion(label, classes)} Mend it, or list all labels with --labels."
                 )
-            ids[label] = classes.index(label) if label in classes else by_key[label_key(label)]
+            ids.setdefault(label, by_key[label_key(label)])
         return [ids[label] for label in self.values]
 
     def numbers(self) -> list[float]:

@@ -1,12 +1,14 @@
-"""Questions on passages, from SQuAD's JSON or from the JSON Lines that `datasets` writes for it."""
+"""Questions on passages, from SQuAD's JSON or from the rows that `datasets` writes for it."""
 
+import itertools
 import logging
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from bert_recipe import files
-from bert_recipe.data.decoding import JSON_LINES, extension, json_objects, read_lines
+from bert_recipe.data import objects
+from bert_recipe.data.decoding import extension, read_lines
 from bert_recipe.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -27,14 +29,8 @@ class Question(NamedTuple):
 
 
 def read_questions(path: str) -> list[Question]:
-    lines = read_lines(path, compose_accents=False)
-    if extension(path) in JSON_LINES:
-        records = json_objects(enumerate(lines, 1), path)
-        entries = [(f"{path}, line {line}", record, record) for line, record in records]
-    else:
-        entries = list(_nested_entries(path, files.parse_json("\n".join(lines), path)))
     questions: dict[str, Question] = {}
-    for place, paragraph, entry in entries:
+    for place, paragraph, entry in _entries(path):
         text, context = _field(place, entry, "question", str), _field(place, paragraph, "context", str)
         question = Question(str(entry.get("id", len(questions))), text, context, _answers(place, entry))
         if questions.setdefault(question.id, question) is not question:
@@ -78,9 +74,25 @@ def answer_spans(path: str, questions: list[Question]) -> list[tuple[int, int] |
     return spans
 
 
-def _nested_entries(path: str, content: Any) -> Iterator[tuple[str, Any, Any]]:
+def _entries(path: str) -> Iterator[tuple[str, Any, Any]]:
     """Each question with its paragraph and its place. A line number would not help: SQuAD is one line."""
+    rows = objects.read_parquet(path)
+    if rows is None:
+        lines = read_lines(path, compose_accents=False)
+        # Only in JSON Lines does the second line with text open an object at the margin.
+        first_two = list(itertools.islice(filter(str.strip, lines), 2))
+        if extension(path) in objects.JSON_LINES or [line[0] for line in first_two] == ["{", "{"]:
+            rows = list(objects.json_objects(enumerate(lines, 1), path))
+    if rows is not None:
+        yield from ((f"{path}, line {line}", row, row) for line, row in rows)
+        return
+    content = files.parse_json("\n".join(lines), path)
+    if isinstance(content, list) or (isinstance(content, dict) and "question" in content):
+        content = {"data": content if isinstance(content, list) else [content]}
     for a, article in enumerate(_field(path, content, "data", list)):
+        if isinstance(article, dict) and "question" in article:
+            yield f"{path}, data[{a}]", article, article
+            continue
         for p, paragraph in enumerate(_field(f"{path}, data[{a}]", article, "paragraphs", list)):
             place = f"{path}, data[{a}].paragraphs[{p}]"
             for q, entry in enumerate(_field(place, paragraph, "qas", list)):
@@ -116,6 +128,6 @@ def _field(place: str, record: Any, key: str, kind: type) -> Any:
         found = "missing" if value is None else repr(value)[:40]
         raise UserError(
             f"{place}: {key!r} must be {_KINDS[kind]}, and is {found}. "
-            "Use SQuAD's layout, or JSON Lines in a file that ends in .jsonl."
+            "Use SQuAD's layout, or JSON Lines with a question on each line."
         )
     return value

@@ -1,4 +1,4 @@
-"""Named columns of a CSV, TSV or JSON Lines file, as spreadsheets and scripts save them."""
+"""Columns of a CSV, TSV, JSON or Parquet file, as spreadsheets and scripts save them."""
 
 import csv
 import itertools
@@ -9,18 +9,24 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from bert_recipe.data import objects
 from bert_recipe.data.corpus.settings import MAX_DOCUMENT_CHARACTERS
-from bert_recipe.data.decoding import JSON_LINES, extension, json_objects, read_lines
+from bert_recipe.data.decoding import extension, read_lines
 from bert_recipe.errors import UserError, suggestion
 
 logger = logging.getLogger(__name__)
 
 _NO_SEPARATOR = "\x1f"  # For a table of one column, whose commas need no quotes.
 _SEPARATORS = (_NO_SEPARATOR, "\t", ",", ";", "|")
-_NAME_THE_COLUMNS = "Name the columns with --text_column and --label_column."
+_NAME_THE_COLUMNS = (
+    "Name the columns with --text_column and --label_column. Without a header, number them from 1."
+)
+_USUAL_HEADING = re.compile(r"(text|sentence|review|title|label|class|category|score)( ?\d)?")
+_NAME = re.compile(r"([^\W\d][\w -]{0,29})?")
 _NEEDS_QUOTES = "A text that holds the separator or a line break needs double quotes."
 _MAY_BE_UNQUOTED = ("\t", _NO_SEPARATOR)
 _LINES_SEARCHED_FOR_HEADER = 30
+_FEWEST_LINES_OF_A_TABLE = 5  # For one that only its lines give away.
 _MAX_HEADER_CHARACTERS = 10_000
 _MAX_CELL_CHARACTERS = 2**31 - 1
 
@@ -34,14 +40,18 @@ class TableFormat(NamedTuple):
     """What is known of a published file. In a user's own, all of it is detected."""
 
     unquoted: bool = False  # Quotation marks are text, wherever they stand.
-    header: tuple[str, ...] = ()  # The columns of a tab-separated file that does not name them.
+    header: tuple[str, ...] = ()  # The columns of a tab-separated file, if it does not name them.
     has_broken_rows: bool = False  # They are left out with a warning.
 
 
 class _Header(NamedTuple):
-    line: int
+    line: int  # 0 if there is none.
     separator: str
     names: list[str]
+
+    def is_repeated_in(self, row: Row) -> bool:
+        """As in files that were joined."""
+        return self.line > 0 and row.cells == self.names
 
     @property
     def width(self) -> int:
@@ -58,32 +68,47 @@ class _Header(NamedTuple):
 def read_table(
     path: str, columns: Sequence[str], encoding: str = "utf-8", known: TableFormat | None = None
 ) -> list[Row]:
-    """The cells in `columns`, whose names match in any letter case. Empty rows are passed over."""
-    lines = read_lines(path, encoding)
-    first = next(filter(str.strip, lines), None)
-    if first is None:
-        raise UserError(f"{path} is empty.")
-    if extension(path) in (".json", *JSON_LINES) or re.match(r'\s*\{\s*"', first):
-        rows = [_json_row(path, *numbered, columns) for numbered in json_objects(enumerate(lines, 1), path)]
-    else:
+    """The cells in `columns`, which are names in any letter case or numbers. Empty rows are passed over."""
+    records = objects.read_parquet(path)
+    if records is None:
+        lines = read_lines(path, encoding)
+        if not any(map(str.strip, lines)):
+            raise UserError(f"{path} is empty.")
+        records = objects.json_rows(path, lines)
+    if records is None:
         rows = _delimited_rows(path, lines, columns, known or TableFormat())
+    else:
+        rows = [_json_row(path, *numbered, columns) for numbered in records]
     if not rows:
         raise UserError(f"{path} has no rows below its header.")
     return rows
 
 
-def has_column(head: Sequence[str], column: str) -> bool:
+def has_column(path: str, head: Sequence[str], column: str) -> bool:
     """Whether a file that starts with the lines `head` is a table of several columns, `column` among them."""
-    names = _find_header([line[:_MAX_HEADER_CHARACTERS] for line in head], [column]).names
+    head = [line[:_MAX_HEADER_CHARACTERS] for line in head]
+    names = (_number_columns(path, head, [column]) or _find_header(head, [column])).names
     return len(names) > 1 and _key(column) in map(_key, names)
+
+
+def looks_like_a_table(head: Sequence[str]) -> bool:
+    """Whether the first line is short names, and nearly all lines have as many cells. Prose never does."""
+    sample = [line[:_MAX_HEADER_CHARACTERS] for line in head[:_LINES_SEARCHED_FOR_HEADER] if line]
+    rows = _even_rows(sample, _SEPARATORS[1:])[1]
+    return len(rows) >= max(_FEWEST_LINES_OF_A_TABLE, 0.9 * len(sample)) and all(
+        map(_NAME.fullmatch, rows[0])
+    )
 
 
 def stream_column(path: str, head: list[str], rest: Iterable[str], column: str) -> Iterator[tuple[int, str]]:
     """One column of a table of any size, each cell with its line. The lines `head` show how it is written."""
     csv.field_size_limit(MAX_DOCUMENT_CHARACTERS)
-    header = _find_header(head, [column])
-    remedy = "Name the column of texts with --text_key. If this is no table, pass --layout=paragraphs."
-    wanted = _find_column(f"{path}, line {header.line}", header.names, column, remedy)
+    header = _number_columns(path, head, [column]) or _find_header(head, [column])
+    remedy = (
+        "Name the column of texts with --text_key, or without a header number it from 1. If this is no "
+        "table, pass --layout=paragraphs."
+    )
+    wanted = _find_column(f"{path}, line {header.line or 1}", header.names, column, remedy)
     lines = itertools.chain(head, rest)
     if _has_a_row_a_line(path, head, header):
         rows: Iterable[Row] = (
@@ -94,7 +119,7 @@ def stream_column(path: str, head: list[str], rest: Iterable[str], column: str) 
     for row in rows:
         if not header.fits(row):
             raise UserError(f"{header.describe_misfit(path, row)} {_NEEDS_QUOTES}")
-        if row.cells != header.names:  # Joined files repeat their header.
+        if not header.is_repeated_in(row):
             yield row.line, row.cells[wanted]
 
 
@@ -138,15 +163,17 @@ def _json_row(path: str, line: int, record: dict[str, Any], columns: Sequence[st
         value = record[names[_find_column(place, names, column)]]
         if isinstance(value, list | dict):
             raise UserError(f"{place}: {column!r} is {value!r:.40}. It must be one string or number.")
-        text = value if isinstance(value, str) else "" if value is None else json.dumps(value)
+        text = value if isinstance(value, str) else "" if value is None else json.dumps(value, default=str)
         cells.append(unicodedata.normalize("NFC", text).strip())  # Escaped accents have only now appeared.
     return Row(line, cells)
 
 
 def _delimited_rows(path: str, lines: list[str], columns: Sequence[str], known: TableFormat) -> list[Row]:
     csv.field_size_limit(_MAX_CELL_CHARACTERS)
-    header = _Header(0, "\t", list(known.header)) if known.header else _find_header(lines, columns)
-    wanted = [_find_column(f"{path}, line {header.line}", header.names, column) for column in columns]
+    header = _number_columns(path, lines, columns) or _find_header(lines, columns)
+    if known.header and not set(map(_key, columns)) <= set(map(_key, header.names)):
+        header = _Header(0, "\t", list(known.header))
+    wanted = [_find_column(f"{path}, line {header.line or 1}", header.names, column) for column in columns]
     unquoted = known.unquoted and not (header.line and '"' in lines[header.line - 1])
     rows = _split_rows(path, lines, header, unquoted)
 
@@ -158,8 +185,44 @@ def _delimited_rows(path: str, lines: list[str], columns: Sequence[str], known: 
     return [
         Row(row.line, [row.cells[number] for number in wanted])
         for row in rows
-        if header.fits(row) and row.cells != header.names  # Joined files repeat their header.
+        if header.fits(row) and not header.is_repeated_in(row)
     ]
+
+
+def _number_columns(path: str, lines: Sequence[str], columns: Sequence[str]) -> _Header | None:
+    """If `columns` are numbers, a header that names the table's columns by their places."""
+    sample = list(itertools.islice(filter(str.strip, lines), _LINES_SEARCHED_FOR_HEADER))
+    if not all(column.isdecimal() for column in columns) or not sample:
+        return None
+    is_plain_text = list(columns) == ["1"] and extension(path) != ".csv"  # Then its commas are text.
+    separator, rows = _even_rows(sample, "\t" if is_plain_text else _SEPARATORS[1:])
+    first, places = (
+        rows[0] if rows else sample[:1],
+        [str(n) for n in range(1, max(map(len, rows), default=1) + 1)],
+    )
+    # pandas heads its columns 0, 1, 2, and a column may be named for a year.
+    if first == ["0", *places[:-1]] != ["0"] or set(first) >= set(columns) - set(places) != set():
+        return None
+    headings = (_key(cell) for place, cell in zip(places, first, strict=False) if place in columns)
+    if not any(map(_USUAL_HEADING.fullmatch, headings)):
+        return _Header(0, separator, places)
+    logger.info("The first row of %s is taken for a header.", path)
+    return _Header(lines.index(sample[0]) + 1, separator, places)
+
+
+def _even_rows(sample: Sequence[str], separators: Iterable[str]) -> tuple[str, list[list[str]]]:
+    """The first separator that cuts most of the lines into rows of one width, and those rows."""
+    for separator in separators:
+        quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+        reader = csv.reader(sample, delimiter=separator, skipinitialspace=True, quoting=quoting)
+        rows = [[unquote(cell.strip()) for cell in cells] for cells in reader]
+        rows = [cells for cells in rows if any(cells)] or [[]]
+        even = [cells for cells in rows if len(cells) == len(rows[0])]
+        if len(rows[0]) > 1 and 2 * len(even) > len(rows):
+            while not any(cells[-1] for cells in even):  # Spreadsheets may add empty columns.
+                even = [cells[:-1] for cells in even]
+            return separator, even
+    return _NO_SEPARATOR, []
 
 
 def _find_header(lines: Sequence[str], columns: Sequence[str]) -> _Header:

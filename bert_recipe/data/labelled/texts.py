@@ -66,14 +66,6 @@ class Layout:
         return self.text_columns if split == "predict" else (*self.text_columns, self.label_column)
 
 
-class _Cola(Layout):
-    """Only its test file has a header."""
-
-    def _rows(self, path: str, split: Split, encoding: str) -> list[Row]:
-        header = () if split == "predict" else ("source", "label", "author's mark", "sentence")
-        return read_table(path, self._columns(split), encoding, _UNQUOTED._replace(header=header))
-
-
 @dataclasses.dataclass(frozen=True)
 class _Xnli(Layout):
     """Trains on a translation of MNLI. One file holds the held-out pairs of all languages."""
@@ -101,7 +93,14 @@ def _mnli(genres: str) -> Layout:
 
 
 _GLUE = {
-    "cola": _Cola(("sentence",), "label", _BINARY, ("mcc", "accuracy")),
+    # Only its test file has a header.
+    "cola": Layout(
+        ("sentence",),
+        "label",
+        _BINARY,
+        ("mcc", "accuracy"),
+        table_format=_UNQUOTED._replace(header=("source", "label", "author's mark", "sentence")),
+    ),
     "mnli": _mnli("matched"),
     "mnli-mm": _mnli("mismatched"),
     "mrpc": Layout(("#1 String", "#2 String"), "Quality", _BINARY, _F1),
@@ -141,11 +140,13 @@ def published_layout(task_name: str, language: str = "zh", train_language: str |
 def own_layout(text_columns: Sequence[str], label_column: str, is_regression: bool = False) -> Layout:
     if not 1 <= len(text_columns) <= 2:
         raise UserError(f"--text_column takes one column, or two for pairs, not {list(text_columns)}.")
+    if label_column in text_columns:
+        raise UserError(f"The column {label_column} cannot be both text and label. Check --label_column.")
     return Layout(
         tuple(text_columns),
         label_column,
         metrics=_CORRELATIONS if is_regression else ("accuracy", "macro_f1", "mcc"),
         is_regression=is_regression,
-        file_names=customary_names("csv", "tsv", "jsonl"),
+        file_names=customary_names("csv", "tsv", "jsonl", "json", "parquet"),
         table_format=TableFormat(),
     )
