@@ -13,7 +13,7 @@ from bert_recipe.model import ops
 from bert_recipe.model.architecture import ModelConfig
 from bert_recipe.model.dropout import Key
 from bert_recipe.model.layers import Dense, Layer
-from bert_recipe.model.weighing import Side, Weighing
+from bert_recipe.model.weighing import FusedWeighing, Side, Weighing
 
 _LONGEST_WHOLE_ROW = 1024  # In longer rows, only one chunk of readers has its scores in memory at a time.
 _READERS_PER_CHUNK = 256
@@ -24,7 +24,7 @@ class _HeadLayout:
     """Moves entries between a flat `[entries, H]` and a grid's `[R, N, width, D]`, in one gather."""
 
     def __init__(self, grid: Grid, config: ModelConfig, columns: tf.Tensor | None = None) -> None:
-        heads, (rows, width) = config.num_attention_heads, tf.unstack(tf.shape(grid.sources))
+        heads, (rows, width) = config.num_attention_heads, (ops.size_of(grid.sources, n) for n in (0, 1))
         self._hidden_size, self.head_size = config.hidden_size, config.hidden_size // heads
         self._shape = [rows, heads, width, self.head_size]
         # Each entry is N pieces, one for each head. These are the grid's indices, counted in pieces.
@@ -81,13 +81,15 @@ class Attention(Layer):
         by_token: _HeadLayout,
         key: Key,
     ) -> tf.Tensor:
+        queries = self._side(by_reader.to_rows(self.query(readers)) * by_reader.head_size**-0.5, by_reader)
+        keys = self._side(by_token.to_rows(self.key(tokens)), by_token)
+        values = by_token.to_rows(self.value(tokens))
         window = by_token.window
-        queries = self._side(self.query(readers) * by_reader.head_size**-0.5, by_reader)
-        keys, values = self._side(self.key(tokens), by_token), by_token.to_rows(self.value(tokens))
         if self._reach is not None:
             window = self._reach if window is None else tf.minimum(window, self._reach)
         rate = self.config.attention_probs_dropout_prob
-        weighing = Weighing(window, rate, key, self.scope, self.options.tensor_cores)
+        kind = {"plain": Weighing, "cudnn": FusedWeighing}[self.options.attention]
+        weighing = kind(window, rate, key, self.scope, self.options.tensor_cores)
         if size := self._block_size(by_token):
             context = weighing.in_blocks(queries, keys, values, size)
         elif self._length(by_token) > _LONGEST_WHOLE_ROW:
@@ -104,14 +106,13 @@ class Attention(Layer):
         size = None if self._reach is None else max(self._reach, _SMALLEST_BLOCK)
         return size if size and self._length(layout) > 4 * size else None
 
-    def _side(self, flat: tf.Tensor, layout: _HeadLayout) -> Side:
-        vectors = layout.to_rows(flat)
+    def _side(self, vectors: tf.Tensor, layout: _HeadLayout) -> Side:
         if self._rotary_base:
-            vectors = _rotate(vectors, layout.columns, self._rotary_base)
+            vectors = _rotate(vectors, layout.columns, self._rotary_base, self.options.tensor_cores)
         return Side(vectors, layout.sequence_ids, layout.columns)
 
 
-def _rotate(vectors: tf.Tensor, columns: tf.Tensor, base: float) -> tf.Tensor:
+def _rotate(vectors: tf.Tensor, columns: tf.Tensor, base: float, tensor_cores: bool) -> tf.Tensor:
     """Rotary positions (Su et al., 2021). Element `i` of each half of a vector makes one point to turn.
 
     A score depends only on the distance between two tokens, so columns serve as well as positions in an
@@ -122,10 +123,12 @@ def _rotate(vectors: tf.Tensor, columns: tf.Tensor, base: float) -> tf.Tensor:
     cosines, sines = (ops.barrier(tf.cast(wave(angles), tf.float32)) for wave in (tf.cos, tf.sin))
     shape = [ops.size_of(vectors, axis) for axis in range(3)]
 
+    # For a CPU, XLA vectorises the turn only as a kernel of its own. For a GPU, it joins the gather's kernel.
+    apart = tf.identity if tensor_cores else ops.barrier
+
     def turn(vectors: tf.Tensor, direction: float) -> tf.Tensor:
-        # XLA vectorises the turn only as a kernel of its own, in this shape.
-        halves = tf.cast(tf.reshape(ops.barrier(vectors), [*shape, 2, half]), tf.float32)
+        halves = tf.cast(tf.reshape(apart(vectors), [*shape, 2, half]), tf.float32)
         turned = halves * cosines + tf.reverse(halves, [3]) * (sines * [[-direction], [direction]])
-        return tf.reshape(ops.barrier(tf.cast(turned, vectors.dtype)), [*shape, 2 * half])
+        return tf.reshape(apart(tf.cast(turned, vectors.dtype)), [*shape, 2 * half])
 
     return tf.custom_gradient(lambda x: (turn(x, 1.0), lambda upstream: turn(upstream, -1.0)))(vectors)

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import posixpath
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 import tensorflow as tf
@@ -24,6 +25,7 @@ class ModelOptions:
     seed: int = 0
     recompute_activations: bool = False
     tensor_cores: bool = dataclasses.field(default_factory=lambda: bool(tf.config.get_visible_devices("GPU")))
+    attention: Literal["plain", "cudnn"] = "plain"  # `attention_check.py` says what cuDNN needs.
 
 
 class Layer(tf.Module):
@@ -57,8 +59,12 @@ class Layer(tf.Module):
         return multiply(a, self.cast(b), transpose_b=transpose_b)
 
     def add_bias(self, values: tf.Tensor, bias: tf.Tensor | tf.Variable) -> tf.Tensor:
-        # In float32, because the bias's gradient is a sum over all tokens.
-        return self.cast(tf.cast(values, tf.float32) + tf.cast(bias, tf.float32))
+        @tf.custom_gradient
+        def biased(values: tf.Tensor, bias: tf.Tensor) -> tuple[tf.Tensor, ops.Gradient]:
+            # The bias's gradient is a sum over all tokens, so it is taken in float32.
+            return values + self.cast(bias), lambda up: (up, tf.reduce_sum(tf.cast(up, tf.float32), 0))
+
+        return biased(values, tf.cast(tf.convert_to_tensor(bias), tf.float32))
 
 
 class Dense(Layer):
@@ -81,9 +87,14 @@ class LayerNorm(Layer):
         )
         self.gamma = tf.Variable(tf.ones([size]), name=self.scoped("gamma"))
 
-    def __call__(self, values: tf.Tensor) -> tf.Tensor:
-        scaled = ops.normalize(tf.cast(values, tf.float32), self.config.layer_norm_eps) * self.gamma
-        return self.cast(scaled if self.beta is None else scaled + self.beta)
+    def __call__(self, values: tf.Tensor, shrunk_by: float = 1.0) -> tf.Tensor:
+        """Computes in float32, from `values` that are rounded to the model's precision."""
+        values, epsilon = self.cast(values), self.config.layer_norm_eps * shrunk_by**2
+        if values.dtype == tf.float32:
+            scaled = ops.normalize(values, epsilon) * self.gamma
+            return scaled if self.beta is None else scaled + self.beta
+        beta = tf.zeros_like(self.gamma) if self.beta is None else self.beta
+        return ops.normalize_half(values, *map(tf.convert_to_tensor, (self.gamma, beta)), epsilon)
 
 
 def named_variables(module: tf.Module) -> dict[str, tf.Variable]:

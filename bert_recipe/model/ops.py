@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_optimization_barrier
+from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_optimization_barrier, xla_variadic_reduce_v2
 
 Gradient = Callable[[tf.Tensor], object]
 
@@ -37,40 +37,79 @@ def transposed(matrices: tf.Tensor) -> tf.Tensor:
     # The inner barrier makes XLA read the matrices, and not compute them again. The outer one is on a flat
     # tensor, or XLA would give it the old layout and copy it once more.
     flipped = tf.linalg.matrix_transpose(barrier(matrices))
-    return tf.reshape(barrier(tf.reshape(flipped, [-1])), tf.shape(flipped))
+    return tf.reshape(
+        barrier(tf.reshape(flipped, [-1])), [size_of(flipped, axis) for axis in range(flipped.shape.rank)]
+    )
 
 
-@tf.custom_gradient
-def _gelu(values: tf.Tensor) -> tuple[tf.Tensor, Gradient]:
-    """The backward pass needs only the input. The automatic gradient would keep three more tensors."""
+def stored(values: tf.Tensor) -> tf.Tensor:
+    """Makes half-precision `values`, and their gradient, reach memory as they are.
 
-    def gate(x: tf.Tensor) -> tf.Tensor:
-        return 0.5 + 0.5 * tf.tanh(x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
+    XLA drops a rounding that is followed by a widening, and would then store the float32 tensor.
+    """
+    if values.dtype == tf.float32:
+        return values
+    return tf.custom_gradient(lambda values: (barrier(values), barrier))(values)
 
-    def gradient(upstream: tf.Tensor) -> tf.Tensor:
-        # Without this hidden zero, XLA would see the same gate twice, and store it from the forward pass.
-        x = tf.cast(values, tf.float32) + barrier(tf.zeros(()))
-        open_share, slope = gate(x), _GELU_LINEAR + 3 * _GELU_CUBIC * x * x
-        derivative = open_share * (1 + 2 * (1 - open_share) * x * slope)
-        return tf.cast(tf.cast(upstream, tf.float32) * derivative, values.dtype)
 
-    x = tf.cast(values, tf.float32)
-    return tf.cast(x * gate(x), values.dtype), gradient
+def _again(values: tf.Tensor) -> tf.Tensor:
+    """`values` in float32, for a backward pass. The hidden zero keeps XLA from storing the forward's work."""
+    return tf.cast(values, tf.float32) + barrier(tf.zeros(()))
+
+
+def _tanh_gate(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    gate = 0.5 + 0.5 * tf.tanh(x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
+    return gate, 2 * gate * (1 - gate) * (_GELU_LINEAR + 3 * _GELU_CUBIC * x * x)
+
+
+def _erf_gate(x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    return 0.5 + 0.5 * tf.math.erf(x * math.sqrt(0.5)), tf.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+
+
+# GELU is `x * gate(x)`. Each of these gives the gate and its slope.
+_GELU_GATES = {"gelu": _tanh_gate, "gelu_erf": _erf_gate}
 
 
 def activate(values: tf.Tensor, name: str) -> tf.Tensor:
-    if name == "gelu":
-        return _gelu(values)
-    x = tf.cast(values, tf.float32)
-    if name == "gelu_erf":
-        x = 0.5 * x * (1 + tf.math.erf(x * math.sqrt(0.5)))
-    else:
-        x = {"relu": tf.nn.relu, "tanh": tf.tanh, "linear": tf.identity}[name](x)
-    return tf.cast(x, values.dtype)
+    if name not in _GELU_GATES:
+        return {"relu": tf.nn.relu, "tanh": tf.tanh, "linear": tf.identity}[name](values)
+
+    @tf.custom_gradient
+    def gelu(values: tf.Tensor) -> tuple[tf.Tensor, Gradient]:
+        """The backward pass needs only the input. The automatic gradient would keep three more tensors."""
+
+        def gradient(upstream: tf.Tensor) -> tf.Tensor:
+            x = _again(values)
+            gate, slope = _GELU_GATES[name](x)
+            # Rounded before the product, so that what a bias's gradient reads is not float32.
+            return upstream * tf.cast(gate + x * slope, values.dtype)
+
+        x = tf.cast(values, tf.float32)
+        return tf.cast(x * _GELU_GATES[name](x)[0], values.dtype), gradient
+
+    return gelu(values)
+
+
+def activate_gated(values: tf.Tensor, gates: tf.Tensor, name: str) -> tf.Tensor:
+    """`activate(values, name) * gates`. In half precision, the activation is computed again and not kept."""
+    if values.dtype == tf.float32 or name not in _GELU_GATES:
+        return activate(values, name) * gates
+
+    @tf.custom_gradient
+    def gated(values: tf.Tensor, gates: tf.Tensor) -> tuple[tf.Tensor, Gradient]:
+        def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            x, upstream = _again(values), tf.cast(upstream, tf.float32)
+            gate, slope = _GELU_GATES[name](x)
+            slopes = (gate + x * slope) * tf.cast(gates, tf.float32), x * gate
+            return tuple(tf.cast(upstream * part, values.dtype) for part in slopes)
+
+        return activate(values, name) * gates, gradient
+
+    return gated(values, gates)
 
 
 def normalize(values: tf.Tensor, epsilon: float) -> tf.Tensor:
-    """Zero mean and unit variance along the last axis."""
+    """Zero mean and unit variance along the last axis, in float32."""
 
     def mean(rows: tf.Tensor) -> tf.Tensor:
         return tf.reduce_mean(rows, -1, keepdims=True)
@@ -83,6 +122,45 @@ def normalize(values: tf.Tensor, epsilon: float) -> tf.Tensor:
         return unit, lambda upstream: scale * (upstream - mean(upstream) - unit * mean(upstream * unit))
 
     return normalized(values)
+
+
+def normalize_half(values: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float) -> tf.Tensor:
+    """Layer norm of half-precision rows. Only they, and two numbers for each, are kept for the gradient."""
+
+    def mean(rows: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_mean(rows, -1, keepdims=True)
+
+    @tf.custom_gradient
+    def normalized(values: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> tuple[tf.Tensor, Gradient]:
+        # Both moments come from one pass. Float32 has bits to spare for the difference of their squares.
+        x = tf.cast(values, tf.float32)
+        center = mean(x)
+        scale = tf.math.rsqrt(tf.maximum(mean(x * x) - center * center, 0) + epsilon)
+
+        def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            unit, upstream = (_again(barrier(values)) - center) * scale, tf.cast(upstream, tf.float32)
+            of_unit = upstream * gamma
+            # The barriers keep the sums along the rows out of the kernel that sums along the columns.
+            offset, slope = barrier(mean(of_unit)), barrier(mean(of_unit * unit))
+            of_values = tf.cast(scale * (of_unit - offset - unit * slope), values.dtype)
+            return of_values, tf.reduce_sum(upstream * unit, 0), tf.reduce_sum(upstream, 0)
+
+        return tf.cast((x - center) * scale * gamma + beta, values.dtype), gradient
+
+    return normalized(values, gamma, beta)
+
+
+def look_up(table: tf.Tensor | tf.Variable, ids: tf.Tensor) -> tf.Tensor:
+    """Rows in float32, so that the gradients of a repeated id add up in float32."""
+
+    @tf.custom_gradient
+    def rows(table: tf.Tensor) -> tuple[tf.Tensor, Gradient]:
+        # TensorFlow would join a sparse gradient and the head's dense one into one long list of rows.
+        return tf.gather(table, ids), lambda of_rows: tf.math.unsorted_segment_sum(
+            of_rows, ids, table.shape[0]
+        )
+
+    return rows(tf.cast(tf.convert_to_tensor(table), tf.float32))
 
 
 def _take(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
@@ -103,21 +181,39 @@ def rearrange(values: tf.Tensor, sources: tf.Tensor, destinations: tf.Tensor) ->
     return move(values)
 
 
+@tf.function(input_signature=[tf.TensorSpec([])] * 6, autograph=False)
+def _merge_logits(*two: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    """Each of two sets of logits has a peak, a sum of exponentials below that peak, and a label's logit."""
+    peak = tf.maximum(two[0], two[3])
+    return peak, two[1] * tf.exp(two[0] - peak) + two[4] * tf.exp(two[3] - peak), two[2] + two[5]
+
+
+def _log_total_and_label(scores: tf.Tensor, is_label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Under XLA this takes one pass over the scores (Milakov and Gimelshein, 2018)."""
+    of_label = tf.where(is_label, scores, 0)
+    if not is_tracing_for_xla():
+        return tf.reduce_logsumexp(scores, -1), tf.reduce_sum(of_label, -1)
+    parts, empty = [scores, tf.ones_like(scores), of_label], [tf.float32.min, 0.0, 0.0]
+    peak, total, of_label = xla_variadic_reduce_v2(parts, empty, [1], _merge_logits.get_concrete_function())
+    return peak + tf.math.log(total), of_label
+
+
 def cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
     """The float32 loss of each row of `logits`."""
 
     @tf.custom_gradient
     def loss(logits: tf.Tensor) -> tuple[tf.Tensor, Gradient]:
-        scores = tf.cast(logits, tf.float32)
-        log_total = tf.reduce_logsumexp(scores, -1)
+        is_label = tf.equal(tf.range(size_of(logits, 1)), labels[:, None])
+        log_total, of_label = _log_total_and_label(tf.cast(logits, tf.float32), is_label)
 
         def gradient(upstream: tf.Tensor) -> tf.Tensor:
-            probabilities = tf.exp(scores - log_total[:, None])
-            is_label = tf.equal(tf.range(tf.shape(scores)[1]), labels[:, None])
-            errors = tf.where(is_label, probabilities - 1, probabilities)
-            return tf.cast(errors * upstream[:, None], logits.dtype)
+            probabilities = tf.exp(_again(logits) - log_total[:, None])
+            errors, scaled = (
+                tf.cast(x * upstream[:, None], logits.dtype) for x in (probabilities - 1, probabilities)
+            )
+            return tf.where(is_label, errors, scaled)
 
-        return log_total - tf.cast(tf.gather(logits, labels, batch_dims=1), tf.float32), gradient
+        return log_total - of_label, gradient
 
     return loss(logits)
 

@@ -49,6 +49,7 @@ class Encoder(Layer):
         states = [self.embeddings(*flat_ids, dropout_key)]
         for layer in self.layers:
             states.append(layer(states[-1], grid, dropout_key))
+        states[1:-1] = map(self.layer_output, states[1:-1])
         states = [tf.reshape(state, [shape[0], shape[1], self.config.hidden_size]) for state in states]
         summaries = states[-1][:, 0]
         if self.pools_by_mean:
@@ -56,6 +57,10 @@ class Encoder(Layer):
             summaries = _means(states[-1], examples, shape[0])
         pooled = self.pooler and self.pooler(summaries, dropout_key)
         return BertOutput(states[-1], pooled, states[0], states[1:])
+
+    def layer_output(self, states: tf.Tensor) -> tf.Tensor:
+        """The values that a layer's output stands for, if it hands them to the next in another form."""
+        return states
 
     def encode(self, batch: Batch, dropout_key: Key = None) -> tuple[tf.Tensor, tf.Tensor | None]:
         """The final states at a packed batch's positions, `[P, H]`, and its pooled outputs, `[E, H]`."""

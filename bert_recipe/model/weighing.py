@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 import tensorflow as tf
 
 from bert_recipe.data.batch import PADDING
-from bert_recipe.model import ops
+from bert_recipe.errors import UserError
+from bert_recipe.model import cudnn, ops
 from bert_recipe.model.dropout import Key, keep_mask
 
 # Far enough below any score for a probability of exactly 0, and finite so that an empty row has no NaN.
@@ -89,15 +90,18 @@ class Weighing:
         context = weighed(*self._widened(chunks.vectors, keys.vectors, values))
         return tf.cast(_join(context, queries.vectors), values.dtype)
 
+    def _visible(self, readers: Side, tokens: Side) -> tf.Tensor:
+        visible = tf.equal(readers.sequence_ids[..., None], tokens.sequence_ids[..., None, :])
+        if self.window is not None:
+            visible &= tf.abs(readers.columns[..., None] - tokens.columns[..., None, :]) <= self.window
+        return visible
+
     def _widened(self, *vectors: tf.Tensor) -> list[tf.Tensor]:
         return [part if self.tensor_cores else tf.cast(part, tf.float32) for part in vectors]
 
     def _forward(self, readers: Side, tokens: Side, *vectors: tf.Tensor) -> tuple[tf.Tensor, _Backward]:
-        visible = tf.equal(readers.sequence_ids[..., None], tokens.sequence_ids[..., None, :])
-        if self.window is not None:
-            visible &= tf.abs(readers.columns[..., None] - tokens.columns[..., None, :]) <= self.window
         form = self._on_tensor_cores if self.tensor_cores else self._on_cpu
-        return form(tf.where(visible, 0.0, _HIDDEN_SCORE), *vectors)
+        return form(tf.where(self._visible(readers, tokens), 0.0, _HIDDEN_SCORE), *vectors)
 
     def _on_tensor_cores(
         self, hiding: tf.Tensor, queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor
@@ -155,8 +159,32 @@ class Weighing:
     def _dropped(self, weights: tf.Tensor) -> tf.Tensor:
         if self._boost == 1:
             return weights
-        keep = keep_mask(weights, self.dropout_rate, self.key, self.site)
+        keep = keep_mask(weights, self.dropout_rate, self.key, self.site, in_softmax=self.tensor_cores)
         return tf.where(keep, weights, tf.zeros((), weights.dtype))
+
+
+class FusedWeighing(Weighing):
+    """cuDNN's kernel, whose scores never reach memory. It has no dropout."""
+
+    def at_once(self, queries: Side, keys: Side, values: tf.Tensor) -> tf.Tensor:
+        if self._boost != 1:
+            raise UserError(
+                f'attention="cudnn" has no dropout, but the config asks for {self.dropout_rate:g}.'
+            )
+        operands = queries.vectors, keys.vectors, values, self._visible(queries, keys)
+        if values.shape.rank == 4:
+            return cudnn.attend(*operands)
+        # Each block becomes a row.
+        swapped = [tf.transpose(part, [0, 2, 1, 3, 4]) for part in operands]
+        context = cudnn.attend(*(tf.reshape(part, [-1, *part.shape[2:]]) for part in swapped))
+        return tf.transpose(tf.reshape(context, tf.shape(swapped[0])), [0, 2, 1, 3, 4])
+
+    def in_blocks(self, queries: Side, keys: Side, values: tf.Tensor, size: int) -> tf.Tensor:
+        """With a mask, the backward kernel takes only even widths. Those of rows are even already."""
+        return super().in_blocks(queries, keys, values, size + size % 2)
+
+    def in_chunks(self, queries: Side, keys: Side, values: tf.Tensor, most_readers: int) -> tf.Tensor:
+        return self.at_once(queries, keys, values)
 
 
 def _loop(
@@ -184,8 +212,23 @@ def _split(entries: tf.Tensor, size: int, margin: int = 0) -> tf.Tensor:
 
 
 def _with_neighbours(entries: tf.Tensor, size: int) -> tf.Tensor:
+    """Each block with the one before and the one after it. XLA fuses a gather, but not a concatenation."""
+
+    def widen(blocks: tf.Tensor) -> tf.Tensor:
+        rows, heads, count = (ops.size_of(blocks, axis) for axis in range(3))
+        triples = tf.gather(blocks, tf.range(count - 2)[:, None] + [0, 1, 2], axis=2)
+        return tf.reshape(triples, [rows, heads, count - 2, 3 * size, *blocks.shape[4:]])
+
+    def gradient(upstream: tf.Tensor) -> tf.Tensor:
+        thirds = enumerate(tf.split(upstream, 3, 3))
+        return tf.add_n([tf.pad(third, [[0, 0], [0, 0], [n, 2 - n], [0, 0], [0, 0]]) for n, third in thirds])
+
     blocks = _split(entries, size, margin=size)
-    return tf.concat([blocks[:, :, :-2], blocks[:, :, 1:-1], blocks[:, :, 2:]], 3)
+    return (
+        widen(blocks)
+        if blocks.dtype.is_integer
+        else tf.custom_gradient(lambda x: (widen(x), gradient))(blocks)
+    )
 
 
 def _join(pieces: tf.Tensor, like: tf.Tensor) -> tf.Tensor:

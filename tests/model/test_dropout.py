@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from bert_recipe.model.dropout import dropout, dropout_key
+from bert_recipe.model.dropout import dropout, dropout_key, keep_mask
 
 SHAPE = (8, 128, 512)
 FIVE_SIGMA = 5 / np.sqrt(np.prod(SHAPE))
@@ -46,3 +46,13 @@ def test_each_counter_and_site_gives_another_mask():
     for a, b in itertools.combinations(masks, 2):
         assert correlation(a, b) < FIVE_SIGMA
     np.testing.assert_array_equal(masks[4], kept(dropout_key(0, 0, 0, 0)))
+
+
+@pytest.mark.parametrize("in_softmax", [False, True])
+def test_the_masks_are_those_of_the_unsigned_hash_that_released_runs_drew(in_softmax):
+    key = dropout_key(0) ^ dropout_key("site")
+    words = (np.arange(6000, dtype=np.uint32) + key[0]) * np.uint32(0x9E3779B1)
+    words = (words ^ words >> 16 ^ key[1]) * np.uint32(0x7FEB352D)
+    expected = (words ^ words >> 15) * np.uint32(0x846CA68B) >= int(0.6 * 2**32)
+    found = keep_mask(tf.ones((20, 300)), 0.6, dropout_key(0), "site", in_softmax)
+    np.testing.assert_array_equal(found, expected.reshape(20, 300))

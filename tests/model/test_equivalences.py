@@ -90,11 +90,23 @@ def plain_projected_loss(states, table, bias):
     return tf.nn.sparse_softmax_cross_entropy_with_logits(LABELS, states @ tf.transpose(table) + bias)
 
 
+def plain_loss(logits):
+    return tf.nn.sparse_softmax_cross_entropy_with_logits(LABELS, logits)
+
+
 @pytest.mark.parametrize(
     ("ours", "plain", "shapes"),
     [
         (partial(ops.activate, name="gelu"), plain_gelu, [(50, 7)]),
+        (partial(ops.activate, name="gelu_erf"), tf.nn.gelu, [(50, 7)]),
         (partial(ops.normalize, epsilon=0.1), plain_normalize, [(50, 7)]),
+        (
+            partial(ops.normalize_half, epsilon=0.1),
+            lambda x, gamma, beta: plain_normalize(x) * gamma + beta,
+            [(20, 7), (7,), (7,)],
+        ),
+        (partial(ops.look_up, ids=LABELS), lambda table: tf.one_hot(LABELS, 11) @ table, [(11, 3)]),
+        (partial(ops.cross_entropy, labels=LABELS), plain_loss, [(6, 11)]),
         (partial(projected_cross_entropy, labels=LABELS), plain_projected_loss, [(6, 3), (11, 3), (11,)]),
     ],
 )
@@ -134,11 +146,24 @@ def test_half_precision_is_close_to_float32(dtype, tolerance, tensor_cores):
     assert_same(losses_and_gradients(half, PACKED), expected, tolerance)
 
 
-def test_the_projected_loss_takes_logits_beyond_the_range_of_exp():
+def test_the_losses_take_logits_beyond_the_range_of_exp():
     inputs = tf.ones((6, 1)), 100 * tf.range(11.0)[:, None], -99 * tf.range(11.0) + 500
+    expected = plain_projected_loss(*inputs)
+    np.testing.assert_allclose(projected_cross_entropy(*inputs, LABELS), expected, atol=1e-4)
+    in_one_pass = tf.function(ops.cross_entropy, jit_compile=True, autograph=False)
     np.testing.assert_allclose(
-        projected_cross_entropy(*inputs, LABELS), plain_projected_loss(*inputs), atol=1e-4
+        in_one_pass(tf.ones((6, 1)) * tf.range(11.0) + 500, LABELS), expected, atol=1e-4
     )
+
+
+@pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16])
+@pytest.mark.parametrize("offset", [0, 100, 10_000])
+def test_layer_norm_in_half_precision_takes_rows_far_from_zero(dtype, offset):
+    rows = tf.cast(offset + (1 + offset / 30) * np.random.default_rng(0).standard_normal((8, 768)), dtype)
+    found = ops.normalize_half(rows, tf.ones(768), tf.zeros(768), 0.1)
+    rounding = {tf.float16: 2**-10, tf.bfloat16: 2**-7}[dtype]
+    expected = plain_normalize(tf.cast(rows, tf.float64))
+    np.testing.assert_allclose(tf.cast(found, tf.float64), expected, rtol=rounding, atol=1e-5)
 
 
 def test_exactly_the_biases_and_layer_norms_go_without_decay():

@@ -30,8 +30,7 @@ class Embeddings(Layer):
         position_ids = position_ids + self.config.first_position
         lookups = [(self.words, token_ids), (self.segments, segment_ids), (self.positions, position_ids)]
         lookups = [(table, ids) for table, ids in lookups if table is not None]
-        # The tables are cast first, so that the gradients of a repeated id add up in float32.
-        total = tf.add_n([tf.gather(tf.cast(table, tf.float32), ids) for table, ids in lookups])  # [T, H]
+        total = ops.stored(self.cast(tf.add_n([ops.look_up(table, ids) for table, ids in lookups])))  # [T, H]
         return dropout(self.norm(total), self.config.hidden_dropout_prob, key, self.scope)
 
 
@@ -45,7 +44,7 @@ class ResidualOutput(Layer):
 
     def __call__(self, values: tf.Tensor, residual: tf.Tensor, key: Key) -> tf.Tensor:
         projected = dropout(self.dense(values), self._dropout_rate, key, self.scope)
-        return self.norm(tf.cast(projected, tf.float32) + tf.cast(residual, tf.float32))
+        return self.norm(projected + residual)
 
 
 class EncoderLayer(Layer):

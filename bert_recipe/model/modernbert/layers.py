@@ -1,7 +1,7 @@
 """ModernBERT's encoder. Shapes are in `attention.py`.
 
 Each half of a layer normalises its input, and adds its result to a running sum. Nothing bounds that sum, and
-in published models it reaches tens of thousands, so it is float32 in every precision.
+in published models it reaches tens of thousands, so in float16 the layers hand on a fraction of it.
 """
 
 import tensorflow as tf
@@ -15,6 +15,11 @@ from bert_recipe.model.modernbert.config import ModernBertConfig
 from bert_recipe.model.transformer import Encoder
 
 
+def _sum_scale(options: ModelOptions) -> float:
+    """A power of two, so it changes no digit. With it, float16 holds sums of up to a million."""
+    return 1 / 16 if options.compute_dtype == tf.float16 else 1.0
+
+
 class Embeddings(Layer):
     def __init__(self, config: ModernBertConfig, options: ModelOptions) -> None:
         super().__init__(config, options, "modernbert/embeddings")
@@ -24,8 +29,7 @@ class Embeddings(Layer):
     def __call__(
         self, token_ids: tf.Tensor, _segments: tf.Tensor, _positions: tf.Tensor, key: Key
     ) -> tf.Tensor:
-        # The table is cast first, so that the gradients of a repeated id add up in float32.
-        rows = tf.gather(tf.cast(self.words, tf.float32), token_ids)  # [T, H]
+        rows = ops.stored(self.cast(ops.look_up(self.words, token_ids)))  # [T, H]
         return dropout(self.norm(rows), self._dropout_rate, key, self.scope)
 
 
@@ -38,8 +42,8 @@ class FeedForward(Layer):
         self.output = Dense(self, "output", inner, size)
 
     def __call__(self, states: tf.Tensor, key: Key) -> tf.Tensor:
-        normalized = self.norm(states)
-        gated = ops.activate(self.input(normalized), self.config.hidden_act) * self.gate(normalized)
+        normalized = self.norm(states, _sum_scale(self.options))
+        gated = ops.activate_gated(self.input(normalized), self.gate(normalized), self.config.hidden_act)
         return self.output(dropout(gated, self.config.hidden_dropout_prob, key, self.scope))
 
 
@@ -69,14 +73,15 @@ class EncoderLayer(Layer):
         return self._finish(readers, context, key)
 
     def _normalize(self, states: tf.Tensor) -> tf.Tensor:
-        return self.attention_norm(states) if self.attention_norm else states
+        return self.attention_norm(states, _sum_scale(self.options)) if self.attention_norm else states
 
     def _finish(self, inputs: tf.Tensor, context: tf.Tensor, key: Key) -> tf.Tensor:
         rate, site = self.config.attention_probs_dropout_prob, self.attention_output.scope
         attended = dropout(self.attention_output(context), rate, key, site)
-        total = tf.cast(inputs, tf.float32) + tf.cast(attended, tf.float32)
-        total += tf.cast(self.feed_forward(total, key), tf.float32)
-        return self.final_norm(total) if self.final_norm else total
+        scale = _sum_scale(self.options)
+        total = (inputs if self.attention_norm else inputs * scale) + attended * scale
+        total += self.feed_forward(total, key) * scale
+        return self.final_norm(total, scale) if self.final_norm else total
 
 
 class ModernBertModel(Encoder):
@@ -86,3 +91,6 @@ class ModernBertModel(Encoder):
         self.layers = [EncoderLayer(config, self, number) for number in range(config.num_hidden_layers)]
         self.pooler = (lambda summaries, key: summaries) if pooled else None  # It has no weights.
         self.pools_by_mean = pooled and config.classifier_pooling == "mean"
+
+    def layer_output(self, states: tf.Tensor) -> tf.Tensor:
+        return tf.cast(states, tf.float32) / _sum_scale(self.options)
