@@ -9,6 +9,7 @@ examples, with 20 predictions per 128 tokens.
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import os
 import re
@@ -24,17 +25,19 @@ import tensorflow as tf
 from benchmarks.gpu.folder import Argument, Program
 from bert_recipe.data.dataset import Example
 from bert_recipe.errors import UserError
-from bert_recipe.model.config import BertConfig
+from bert_recipe.model.architecture import ModelConfig
+from bert_recipe.model.attention_check import refuse_model
+from bert_recipe.model.config import read_config
 from bert_recipe.model.dropout import dropout_key
 from bert_recipe.optim import TrainOp
 
 SEED = 12345
 
 
-def seeded_examples(config: BertConfig, length: int, tokens: int) -> list[Example]:
+def seeded_examples(config: ModelConfig, length: int, tokens: int) -> list[Example]:
     """Random examples of `length` tokens each and `tokens` in all."""
-    if not 2 <= length <= config.max_position_embeddings:
-        raise UserError(f"The length must be from 2 to {config.max_position_embeddings}, not {length}.")
+    if not 2 <= length <= config.max_length:
+        raise UserError(f"The length must be from 2 to {config.max_length}, not {length}.")
     if tokens < length or tokens % length:
         raise UserError(f"--tokens={tokens} must be a positive multiple of the length, {length}.")
     rng, predictions = np.random.default_rng(SEED), max(1, round(length * 20 / 128))
@@ -51,7 +54,7 @@ def seeded_examples(config: BertConfig, length: int, tokens: int) -> list[Exampl
 
 
 def build_trainer(
-    config: BertConfig, examples: Sequence[Example], flags: Sequence[str]
+    config: ModelConfig, examples: Sequence[Example], flags: Sequence[str], attention: Any = "plain"
 ) -> tuple[TrainOp, tuple[Any, ...]]:
     """The train op that `run_pretraining.py FLAGS` builds, and what it passes to `accumulate` for `examples`.
 
@@ -71,7 +74,10 @@ def build_trainer(
     task = Pretraining(
         mock.Mock(model=config, next_sentence=config.has_next_sentence, frequencies=None)
     )  # It opens no data.
-    task.model = task.build_model(model_options(training))
+    options = dataclasses.replace(model_options(training), attention=attention)
+    if attention == "cudnn":
+        refuse_model(config, options.compute_dtype)
+    task.model = task.build_model(options)
     train_op = build_train_op(task, training, Plan.make(training, 1, len(examples)), World())
 
     length, predictions = len(examples[0].token_ids), len(examples[0].positions)
@@ -87,13 +93,19 @@ class Trainer:
     """The trainer as one rank would build it, on a GPU or on a CPU. Its matrices start as zeros."""
 
     def __init__(
-        self, config: BertConfig, examples: Sequence[Example], flags: Sequence[str], *, on_gpu: bool = True
+        self,
+        config: ModelConfig,
+        examples: Sequence[Example],
+        flags: Sequence[str],
+        *,
+        on_gpu: bool = True,
+        attention: str = "plain",
     ) -> None:
         self.variables: dict[str, tf.Variable] = {}
         # The trainer chooses its products and the grouping of its update by whether it sees a GPU.
         devices = mock.patch.object(tf.config, "get_visible_devices", return_value=["GPU"] if on_gpu else [])
         with devices, tf.variable_creator_scope(self._record):
-            self.train_op, self.inputs = build_trainer(config, examples, flags)
+            self.train_op, self.inputs = build_trainer(config, examples, flags, attention)
         self.weight_names = [parameter.path for parameter in self.train_op.parameters]
 
     def step(self) -> Program:
@@ -171,11 +183,13 @@ def main() -> None:
     for flag in ("--use_fp16", "--use_bf16", "--recompute_activations", "--nopack_sequences"):
         parser.add_argument(flag, const=flag, **passed_on)  # type: ignore[arg-type]
     parser.add_argument("--optimizer_type", default="lamb", help="as for the trainer")
+    parser.add_argument("--attention", choices=("plain", "cudnn"), default="plain", help="as for the trainer")
     options = parser.parse_args()
     try:
-        config = BertConfig.from_json_file(options.bert_config_file)
+        config = read_config(options.bert_config_file)
         examples = seeded_examples(config, options.max_seq_length, options.tokens)
-        trainer = Trainer(config, examples, [*options.flags, f"--optimizer_type={options.optimizer_type}"])
+        flags = [*options.flags, f"--optimizer_type={options.optimizer_type}"]
+        trainer = Trainer(config, examples, flags, attention=options.attention)
         options.output.parent.mkdir(parents=True, exist_ok=True)
         options.output.write_text((trainer.update() if options.update else trainer.step()).text)
     except (UserError, OSError) as error:

@@ -60,10 +60,15 @@ class Case:
     tokens: int
     flops: float  # Of one step, counting only the work that the loss needs.
     update_file: str | None = None  # The lengths of a model share it. A check has none.
+    has_cudnn: bool = False  # Whether the same step is there with cuDNN's attention too.
 
     @property
     def step_file(self) -> str:
         return f"{self.name}.step.json.gz"
+
+    @property
+    def cudnn_step_file(self) -> str:
+        return f"{self.name}.cudnn_step.json.gz"
 
     @property
     def examples_file(self) -> str:

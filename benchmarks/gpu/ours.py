@@ -1,6 +1,6 @@
 """The parts that run on JAX: the trainer's programs, and the product that stands for the card's peak.
 
-python -m benchmarks.gpu.ours check|time|peak FOLDER CASE DEVICE
+python -m benchmarks.gpu.ours check|time|check_cudnn|time_cudnn|peak FOLDER CASE DEVICE
 """
 
 import dataclasses
@@ -86,8 +86,8 @@ class _Trainer:
         return float(self._loss)
 
 
-def prepare_timing(folder: Path, case: Case, device: str) -> Measure:
-    programs = [Program.load(folder / str(name)) for name in (case.step_file, case.update_file)]
+def prepare_timing(folder: Path, case: Case, step_file: str, device: str) -> Measure:
+    programs = [Program.load(folder / str(name)) for name in (step_file, case.update_file)]
     with ThreadPoolExecutor() as pool:
         step, update = pool.map(functools.partial(compile_program, device=device), programs)
     values = _first_values(*programs)
@@ -100,8 +100,8 @@ def prepare_timing(folder: Path, case: Case, device: str) -> Measure:
     return measure
 
 
-def prepare_check(folder: Path, case: Case, device: str) -> Measure:
-    program = Program.load(folder / case.step_file)
+def prepare_check(folder: Path, case: Case, step_file: str, device: str) -> Measure:
+    program = Program.load(folder / step_file)
     step, values = compile_program(program, device), _first_values(program)
 
     def measure() -> Figures:
@@ -143,7 +143,10 @@ def prepare(kind: str, folder: str, name: str, device: str) -> Measure:
     if kind == "peak":
         return prepare_peak(device)
     case = read_cases(Path(folder))[name]
-    return (prepare_check if kind == "check" else prepare_timing)(Path(folder), case, device)
+    step_file = case.cudnn_step_file if kind.endswith("cudnn") else case.step_file
+    return (prepare_check if kind.startswith("check") else prepare_timing)(
+        Path(folder), case, step_file, device
+    )
 
 
 if __name__ == "__main__":

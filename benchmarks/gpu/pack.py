@@ -19,6 +19,7 @@ from benchmarks.gpu.folder import Case, seeded_weight, sketch, write_cases
 from benchmarks.launching import REPO
 from bert_recipe.data.dataset import Example
 from bert_recipe.errors import UserError
+from bert_recipe.model.attention_check import refuse_model
 from bert_recipe.model.config import BertConfig
 
 # The trainer would find its loss scale by trials. This one suits seeded weights.
@@ -27,7 +28,7 @@ _CHECKED_LAYERS = 2  # The last layer is computed differently from the others.
 _CHECKED_ROWS = 8
 
 
-def pack_checks(folder: Path, config: BertConfig, length: int) -> Iterator[Case]:
+def pack_checks(folder: Path, config: BertConfig, length: int, cudnn: bool) -> Iterator[Case]:
     config = dataclasses.replace(config, num_hidden_layers=_CHECKED_LAYERS)
     examples = seeded_examples(config, length, _CHECKED_ROWS * length)
     answers = _cpu_answers(config, examples)
@@ -35,7 +36,7 @@ def pack_checks(folder: Path, config: BertConfig, length: int) -> Iterator[Case]
         case = _case(f"check_{precision}_{length}", config, precision, examples)
         Trainer(config, examples, flags).step().save(folder / case.step_file)
         np.savez(folder / case.answers_file, **answers)
-        yield case
+        yield _with_cudnn(folder, case, config, examples, flags) if cudnn else case
 
 
 def pack_timed(folder: Path, model: str, config: BertConfig, options: argparse.Namespace) -> Iterator[Case]:
@@ -49,7 +50,14 @@ def pack_timed(folder: Path, model: str, config: BertConfig, options: argparse.N
         if length == options.lengths[0]:
             trainer.update().save(folder / update_file)
         np.savez_compressed(folder / case.examples_file, **_as_records(examples))
-        yield case
+        yield _with_cudnn(folder, case, config, examples, flags) if options.cudnn else case
+
+
+def _with_cudnn(
+    folder: Path, case: Case, config: BertConfig, examples: Sequence[Example], flags: Sequence[str]
+) -> Case:
+    Trainer(config, examples, flags, attention="cudnn").step().save(folder / case.cudnn_step_file)
+    return dataclasses.replace(case, has_cudnn=True)
 
 
 def _case(
@@ -86,7 +94,14 @@ def pack(options: argparse.Namespace) -> None:
     configs = {path.stem.removeprefix("bert_"): BertConfig.from_json_file(path) for path in options.configs}
     if len(configs) < len(options.configs):
         raise UserError("The files of --configs name the models, so their names must differ.")
+    if options.cudnn:
+        configs = {
+            name: dataclasses.replace(config, attention_probs_dropout_prob=0.0)
+            for name, config in configs.items()
+        }
     for config in configs.values():
+        if options.cudnn:
+            refuse_model(config, tf.bfloat16)
         for length in options.lengths:
             seeded_examples(config, length, options.tokens)  # A bad size is refused before the slow work.
     folder.mkdir(parents=True, exist_ok=True)
@@ -94,7 +109,7 @@ def pack(options: argparse.Namespace) -> None:
         raise UserError(f"{folder} is not empty. Remove it, or name another folder.")
 
     first, cases = next(iter(configs.values())), []
-    checks = [pack_checks(folder, first, length) for length in options.lengths]
+    checks = [pack_checks(folder, first, length, options.cudnn) for length in options.lengths]
     for group in (*checks, *(pack_timed(folder, *model, options) for model in configs.items())):
         for case in group:
             print(f"Packed {case.name}.", flush=True)
@@ -122,6 +137,11 @@ def main() -> None:
     )
     parser.add_argument(
         "--optimizer_type", choices=("adam", "lamb"), default="adam", help="default: adam, as the peer has"
+    )
+    parser.add_argument(
+        "--cudnn",
+        action="store_true",
+        help="add each step with cuDNN's attention; nobody then has attention dropout",
     )
     tf.get_logger().setLevel("ERROR")  # It would warn that the trainer is traced many times.
     try:

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from benchmarks.gpu.folder import Case, read_cases
 from benchmarks.gpu.parts import Figures, Part, run_parts
-from benchmarks.gpu.report import OURS, PEERS, report
+from benchmarks.gpu.report import CUDNN, OURS, PEERS, report
 
 _JAX_SETTINGS = {
     # By default, each process takes three quarters of the card at once, and never takes more.
@@ -52,6 +52,8 @@ def list_parts(cases: Iterable[Case], options: argparse.Namespace) -> Iterator[P
             yield from (part(f"{case.name}_{mode}", mode, case.name) for mode in PEERS)
         else:
             yield part(case.name, "check", case.name)
+        if case.has_cudnn:
+            yield part(f"{case.name}_{CUDNN}", "time_cudnn" if case.update_file else "check_cudnn", case.name)
 
 
 def measure(parts: Sequence[Part], output: Path, seconds: float) -> dict[str, Figures]:
