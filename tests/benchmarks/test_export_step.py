@@ -28,7 +28,7 @@ def test_the_step_is_that_of_a_gpu(export, flag, dtype, dropout):
     # A CPU would widen the operands, and would not pad the vocabulary to 512 for the 40 predictions.
     assert {product_type for _, product_type in products} == {dtype}
     assert ("40x512", dtype) in products
-    assert ("shift_right_logical" in text) == (dropout > 0)
+    assert ("shift_right" in text) == (dropout > 0)
 
 
 def test_the_update_has_no_branch_and_follows_the_rule(export):

@@ -24,6 +24,8 @@ if __name__ == "__main__":
     visible = jax.ShapeDtypeStruct((rows, 1, readers, tokens), bool)
     with mock.patch.multiple(
         cudnn,
+        create=True,
+        should_export_dbias=lambda *_: False,  # JAX 0.10 asks for a gradient of the mask, and 0.11 does not.
         check_cudnn_version=lambda: 91000,
         check_compute_capability=lambda _: True,
         is_cuda_compute_capability_equal=lambda _: False,

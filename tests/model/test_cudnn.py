@@ -57,7 +57,7 @@ def test_the_calls_are_those_of_jax(dtype):
     inputs = [queries, keys, keys + 1], tf.ones([3, 1, 24, 128], bool), queries + 1
     ours = calls(both_passes.experimental_get_compiler_ir(*inputs)(stage="hlo"))
     script, sizes = Path(__file__).with_name("cudnn_calls.py"), map(str, (3, 2, 24, 128, 64))
-    command = [peer_environments.jax(), script, dtype, *sizes]
+    command = [peer_environments.jax(), "-I", script, dtype, *sizes]
     assert len(ours) == 2
     assert ours == calls(subprocess.check_output(command, text=True))
 
