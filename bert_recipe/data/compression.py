@@ -42,5 +42,5 @@ class _Metered(io.RawIOBase):
 def unpacked(file: BinaryIO, path: str) -> io.BufferedReader:
     """`path` names the file in messages."""
     # The wrapper has no name, so xopen goes by the contents. A browser may unpack a.gz and keep its name.
-    content = xopen(io.BufferedReader(packed := _Metered(file, path)), "rb", threads=0)  # type: ignore[call-overload]
+    content = xopen(io.BufferedReader(packed := _Metered(file, path)), "rb", threads=0)
     return io.BufferedReader(_Metered(content, path, packed), BUFFER_BYTES)

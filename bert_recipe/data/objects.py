@@ -18,7 +18,8 @@ _ARRAY_START = re.compile(rf'\s*\[\s*({_OBJECT_START}|"(?:[^"\\]|\\.)*+"\s*(,\s*
 
 
 def is_json_lines(path: str, start: str) -> bool:
-    return extension(path) in JSON_LINES or bool(re.match(rf"\s*{_OBJECT_START}", start))
+    """Of a file that is no JSON array."""
+    return extension(path) in (*JSON_LINES, ".json") or bool(re.match(rf"\s*{_OBJECT_START}", start))
 
 
 def is_json_array(path: str, start: str) -> bool:
@@ -35,7 +36,7 @@ def json_rows(path: str, lines: Sequence[str]) -> list[Numbered] | None:
             if not isinstance(item, dict):
                 raise UserError(f"{path}, item {number}: {item!r:.40} is not an object with named fields.")
         return items
-    if is_json_lines(path, start) or extension(path) == ".json":
+    if is_json_lines(path, start):
         return list(json_objects(enumerate(lines, 1), path))
     return None
 

@@ -30,7 +30,8 @@ class Tagging(FineTuning):
 
     def __init__(self, start: Start, settings: NerConfig, paths: Paths) -> None:
         super().__init__(start, settings, paths, segments=1)
-        self._sentences = {split: self._read(split) for split in paths if split != "predict"}
+        labelled: list[Split] = [split for split in paths if split != "predict"]
+        self._sentences = {split: self._read(split) for split in labelled}
         self.head = HeadInfo("token_classification", self._choose_tags())
         if "predict" in paths:
             self._sentences["predict"] = self._read("predict", self.head.labels)

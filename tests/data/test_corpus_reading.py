@@ -135,6 +135,11 @@ def test_a_table_among_text_files_is_not_read_as_prose(tmp_path, name):
     assert read(tmp_path, text_key="review") == DOCUMENTS + [["Warm, but fine."]] * 5
 
 
+def test_a_json_file_with_a_line_above_it_is_not_read_as_prose(tmp_path):
+    with pytest.raises(UserError, match=r"a\.json, line 1: not valid JSON"):
+        read(write(tmp_path / "a.json", '// Exported today.\n[\n"One.",\n"Two."\n]\n'))
+
+
 def test_a_table_without_a_header_gives_its_numbered_column(tmp_path):
     assert read(write(tmp_path / "a.txt", "1\tOne.\n2\tTwo.\n"), text_key="2") == [["One."], ["Two."]]
 

@@ -33,6 +33,7 @@ SAVED_AS = {
     'Sentence: 2,",",",",O\n,Oslo,NNP,B-LOC\n',
     "sentence ids": 'Names, 2024\nwords;labels;sentence_id\nZoë;B-PER;0\n"""";O;0\n#;O;0\n'
     ",;O;1\nOslo;B-LOC;1\n",
+    "ids and an empty row": 'sent,word,tag\n0,Zoë,B-PER\n,,\n0,"""",O\n0,#,O\n1,",",O\n1,Oslo,B-LOC\n',
     "a sentence a row": 'text\tlabels\nZoë " #\tB-PER O O\n, Oslo\tO B-LOC\n',
     "all quoted": re.sub(r"[^\t\n]+", lambda cell: '"' + cell[0].replace('"', '""') + '"', CLEAN),
     "a dash for O": CLEAN.replace("\tO\n", "\t-\n"),

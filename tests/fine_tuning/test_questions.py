@@ -161,16 +161,17 @@ def test_real_answers_survive_the_way_to_pieces_and_back(shared):
 
 
 @pytest.mark.parametrize(
-    "save",
+    ("name", "save"),
     [
-        lambda rows: "\n".join(map(json.dumps, rows)),
-        lambda rows: json.dumps(rows, indent=2),
-        lambda rows: json.dumps({"data": rows}),
+        ("a.json", lambda rows: "\n".join(map(json.dumps, rows))),
+        ("a.json", lambda rows: json.dumps(rows, indent=2)),
+        ("a.jsonl", lambda rows: json.dumps(rows, indent=2)),
+        ("a.json", lambda rows: json.dumps({"data": rows})),
     ],
-    ids=["lines", "array", "under data"],
+    ids=["lines", "array", "misnamed array", "under data"],
 )
-def test_questions_that_carry_their_passages_are_read_from_any_json(tmp_path, save):
+def test_questions_that_carry_their_passages_are_read_from_any_json(tmp_path, name, save):
     answers = {"text": ["b"], "answer_start": [2]}
     rows = [{"id": key, "question": "?", "context": "a b", "answers": answers} for key in "12"]
-    (tmp_path / "train.json").write_text(save(rows))
-    assert read_questions(str(tmp_path / "train.json")) == [(key, "?", "a b", (("b", 2),)) for key in "12"]
+    (path := tmp_path / name).write_text(save(rows))
+    assert read_questions(str(path)) == [(key, "?", "a b", (("b", 2),)) for key in "12"]

@@ -110,9 +110,10 @@ NEWS = [["Bridge reopens", "Traffic, again.", "1"], ["Late goal", "It won.", "2"
         '"1","Bridge reopens","Traffic, again."\n"2","Late goal","It won."\n',
         "1\tBridge reopens\tTraffic, again.\n\n2\tLate goal\tIt won.",
         "1;Bridge reopens;Traffic, again.;\n2;Late goal;It won.;\n",
-        "Class;Title;Body\n1;Bridge reopens;Traffic, again.\n2;Late goal;It won.\n",
+        "sep=;\n1;Bridge reopens;Traffic, again.\n2;Late goal;It won.\n",
+        "News\nClass;Title;Body\n1;Bridge reopens;Traffic, again.\n2;Late goal;It won.\n",
     ],
-    ids=["quoted", "tabs", "semicolons", "with a header after all"],
+    ids=["quoted", "tabs", "semicolons", "Excel's hint", "with a header after all"],
 )
 def test_columns_are_named_by_number(tmp_path, content):
     path, layout = write(tmp_path, content), own_layout(["2", "3"], "1")
@@ -122,6 +123,11 @@ def test_columns_are_named_by_number(tmp_path, content):
         cells(path)
     with pytest.raises(UserError, match=r"no column '4' among \['1', '2', '3'\]"):
         cells(path, ["4", "1"])
+
+
+def test_a_title_above_a_table_without_a_header_is_named(tmp_path):
+    with pytest.raises(UserError, match="line 1: 1 cells where there should be 2"):
+        cells(write(tmp_path, "News\n1,Bridge reopens\n2,Late goal\n"), ["2", "1"])
 
 
 def test_numbers_that_a_header_has_are_names(tmp_path):
@@ -215,6 +221,9 @@ PAIR = ['"A"', "B"]
     ("task", "split", "name", "content", "texts", "label"),
     [
         ("CoLA", "train", "train.tsv", 'gj04\t1\t\t"A"\n', PAIR[:1], 1),
+        ("cola", "train", "train.tsv", 'gj04\t1\t\t"""A"""\n', PAIR[:1], 1),
+        ("cola", "train", "train.tsv", '"gj04"\t"1"\t""\t"B"\n', PAIR[1:], 1),
+        ("cola", "train", "train.tsv", 'gj04;1;;"""A"""\n', PAIR[:1], 1),
         ("cola", "predict", "test.tsv", 'gj04\t1\t\t"A"\n', PAIR[:1], None),
         ("cola", "train", "train.tsv", 'sentence\tlabel\tidx\n"A"\t1\t0\n', PAIR[:1], 1),
         ("cola", "predict", "test.tsv", 'index\tsentence\n0\t"A"\n', PAIR[:1], None),

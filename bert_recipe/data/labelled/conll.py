@@ -197,6 +197,9 @@ def _sentences(path: str, rows: Sequence[Row], columns: Columns, has_gaps: bool)
     if columns.sentence is not None or not has_gaps:
         for number in range(columns.word) if columns.sentence is None else [columns.sentence]:
             starts |= _sentence_starts(filled, number, is_named=columns.sentence is not None)
+    after_gaps = {row.line for above, row in itertools.pairwise(rows) if not above.cells}
+    if columns.sentence is not None and not starts <= after_gaps:
+        rows = filled  # The column alone ends sentences here, so an empty row is a stray one.
     sentence = None
     for line, cells in rows:
         if sentence and (not cells or line in starts):

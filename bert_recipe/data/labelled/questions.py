@@ -80,8 +80,8 @@ def _entries(path: str) -> Iterator[tuple[str, Any, Any]]:
     if rows is None:
         lines = read_lines(path, compose_accents=False)
         # Only in JSON Lines does the second line with text open an object at the margin.
-        first_two = list(itertools.islice(filter(str.strip, lines), 2))
-        if extension(path) in objects.JSON_LINES or [line[0] for line in first_two] == ["{", "{"]:
+        starts = [line[0] for line in itertools.islice(filter(str.strip, lines), 2)]
+        if starts == ["{", "{"] or (extension(path) in objects.JSON_LINES and starts[:1] != ["["]):
             rows = list(objects.json_objects(enumerate(lines, 1), path))
     if rows is not None:
         yield from ((f"{path}, line {line}", row, row) for line, row in rows)

@@ -5,6 +5,7 @@ import itertools
 import json
 import logging
 import re
+import statistics
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ _NAME_THE_COLUMNS = (
 )
 _USUAL_HEADING = re.compile(r"(text|sentence|review|title|label|class|category|score)( ?\d)?")
 _NAME = re.compile(r"([^\W\d][\w -]{0,29})?")
+_SEPARATOR_HINT = re.compile(r'"?sep=."?')  # Excel's.
 _NEEDS_QUOTES = "A text that holds the separator or a line break needs double quotes."
 _MAY_BE_UNQUOTED = ("\t", _NO_SEPARATOR)
 _LINES_SEARCHED_FOR_HEADER = 30
@@ -40,12 +42,12 @@ class TableFormat(NamedTuple):
     """What is known of a published file. In a user's own, all of it is detected."""
 
     unquoted: bool = False  # Quotation marks are text, wherever they stand.
-    header: tuple[str, ...] = ()  # The columns of a tab-separated file, if it does not name them.
+    header: tuple[str, ...] = ()  # The columns of a file that does not name them.
     has_broken_rows: bool = False  # They are left out with a warning.
 
 
 class _Header(NamedTuple):
-    line: int  # 0 if there is none.
+    line: int  # The last above the rows, or 0.
     separator: str
     names: list[str]
 
@@ -172,9 +174,10 @@ def _delimited_rows(path: str, lines: list[str], columns: Sequence[str], known: 
     csv.field_size_limit(_MAX_CELL_CHARACTERS)
     header = _number_columns(path, lines, columns) or _find_header(lines, columns)
     if known.header and not set(map(_key, columns)) <= set(map(_key, header.names)):
-        header = _Header(0, "\t", list(known.header))
+        separator, even = _even_rows(lines[:_LINES_SEARCHED_FOR_HEADER], _SEPARATORS[1:])
+        header = _Header(0, separator if even else "\t", list(known.header))
     wanted = [_find_column(f"{path}, line {header.line or 1}", header.names, column) for column in columns]
-    unquoted = known.unquoted and not (header.line and '"' in lines[header.line - 1])
+    unquoted = known.unquoted and not _was_saved_with_quotes(lines, header)
     rows = _split_rows(path, lines, header, unquoted)
 
     if misfits := [row for row in rows if not header.fits(row)]:
@@ -189,11 +192,21 @@ def _delimited_rows(path: str, lines: list[str], columns: Sequence[str], known: 
     ]
 
 
+def _was_saved_with_quotes(lines: Sequence[str], header: _Header) -> bool:
+    """Whether a published table has since been through a spreadsheet or pandas, which quote cells."""
+    if header.line and '"' in lines[header.line - 1]:
+        return True
+    marked = [cell.strip() for line in lines if '"' in line for cell in line.split("\t") if '"' in cell]
+    is_sure = any('""' in cell or cell[1:-1].isdecimal() for cell in marked)
+    return is_sure and all(unquote(cell) != cell for cell in marked)
+
+
 def _number_columns(path: str, lines: Sequence[str], columns: Sequence[str]) -> _Header | None:
     """If `columns` are numbers, a header that names the table's columns by their places."""
     sample = list(itertools.islice(filter(str.strip, lines), _LINES_SEARCHED_FOR_HEADER))
     if not all(column.isdecimal() for column in columns) or not sample:
         return None
+    above = lines.index(sample.pop(0)) + 1 if sample[1:] and _SEPARATOR_HINT.fullmatch(sample[0]) else 0
     is_plain_text = list(columns) == ["1"] and extension(path) != ".csv"  # Then its commas are text.
     separator, rows = _even_rows(sample, "\t" if is_plain_text else _SEPARATORS[1:])
     first, places = (
@@ -205,20 +218,22 @@ def _number_columns(path: str, lines: Sequence[str], columns: Sequence[str]) -> 
         return None
     headings = (_key(cell) for place, cell in zip(places, first, strict=False) if place in columns)
     if not any(map(_USUAL_HEADING.fullmatch, headings)):
-        return _Header(0, separator, places)
+        return _Header(above, separator, places)
     logger.info("The first row of %s is taken for a header.", path)
-    return _Header(lines.index(sample[0]) + 1, separator, places)
+    heading = next((line for line in sample if all(cell in line for cell in first)), sample[0])
+    return _Header(lines.index(heading) + 1, separator, places)
 
 
 def _even_rows(sample: Sequence[str], separators: Iterable[str]) -> tuple[str, list[list[str]]]:
     """The first separator that cuts most of the lines into rows of one width, and those rows."""
     for separator in separators:
-        quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
-        reader = csv.reader(sample, delimiter=separator, skipinitialspace=True, quoting=quoting)
+        quote = None if separator == "\t" else '"'
+        reader = csv.reader(sample, delimiter=separator, skipinitialspace=True, quotechar=quote)
         rows = [[unquote(cell.strip()) for cell in cells] for cells in reader]
         rows = [cells for cells in rows if any(cells)] or [[]]
-        even = [cells for cells in rows if len(cells) == len(rows[0])]
-        if len(rows[0]) > 1 and 2 * len(even) > len(rows):
+        width = statistics.mode(map(len, rows))
+        even = [cells for cells in rows if len(cells) == width]
+        if width > 1 and 2 * len(even) > len(rows):
             while not any(cells[-1] for cells in even):  # Spreadsheets may add empty columns.
                 even = [cells[:-1] for cells in even]
             return separator, even
