@@ -235,7 +235,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _replacing_local(target: Path) -> Iterator[Path]:
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    partial = target.with_name(f".{target.name[:50]}.{os.getpid()}.partial")  # A name has 255 bytes at most.
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield partial

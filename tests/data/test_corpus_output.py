@@ -169,7 +169,7 @@ def test_a_killed_writer_leaves_no_shard_no_worker_and_no_lock(tmp_path, text):
 
 def test_ctrl_c_while_the_workers_start_gives_one_line_and_cleans_up(tmp_path, text):
     out = tmp_path / "out"
-    flags = corpora.arguments(tmp_path, text, output_dir=out, dupe_factor=10**6, num_workers=2)
+    flags = corpora.arguments(tmp_path, text, output_dir=out, dupe_factor=1000, num_workers=2)
     command = processes.command("create_pretraining_data.py", *flags)
     with psutil.Popen(command, cwd=processes.REPO, stderr=subprocess.PIPE, text=True, process_group=0) as job:
         while len(job.children()) < 3:  # Two workers and multiprocessing's resource tracker.

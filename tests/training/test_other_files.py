@@ -1,11 +1,14 @@
 """Pre-training on other recipes' records, other scripts and changed vocabularies."""
 
+import io
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
 from bert_recipe import PretrainConfig, UserError
+from bert_recipe.cli import commands
 from bert_recipe.cli.main import run_command
 from bert_recipe.data.stream import Cursor, ShuffledStream, Stream
 from bert_recipe.distributed.world import World
@@ -15,6 +18,7 @@ from bert_recipe.tasks.pretraining_data import PretrainingData
 from tests import synthetic
 from tests.data import corpora, test_words
 from tests.data.test_reading import write_like_model_garden
+from tests.fine_tuning import toy
 from tests.training import runs
 from tests.weights import toys
 
@@ -91,23 +95,34 @@ def test_fresh_masks_cover_whole_chinese_words_or_there_is_a_notice(tmp_path, mo
     assert "pip install icu4py" in caplog.text
 
 
-def test_a_path_need_not_be_utf8(tmp_path, caplog):
+def test_every_command_works_in_a_folder_of_any_name(tmp_path, monkeypatch, caplog):
     caplog.set_level("ERROR", "bert_recipe")  # The report of a test must be UTF-8.
-    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    monkeypatch.setattr(sys, "stdout", printed := io.StringIO())
+    monkeypatch.setattr(commands.Commands, "run", lambda _, name, *argv, ranks=1: run_command(name, argv))
+    monkeypatch.chdir(tmp_path)
+    # As long as can be, not UTF-8, and with all that a pattern, a list, a shell or a format would read.
+    folder = Path(os.fsdecode(b"-run[1]*?{a}, $x$ 5%s #'\"\\\n\xe9 ".rjust(255, b"-")))
     text = corpora.write(folder / os.fsdecode(b"\xff.txt"), corpora.as_text(corpora.make_documents(24)))
-    vocab, common = folder / "vocab.txt", [f"--input_file={text}", "--num_workers=1"]
-    run_command("build-vocab", [common[0], f"--output_file={vocab}", "--vocab_size=100"])
-    for command in ("tokenize", "create-pretraining-data"):
-        run_command(command, [*common, f"--vocab_file={vocab}", f"--output_dir={folder / command}"])
-    run = runs.pretrain(
-        folder / "run",
-        bert_config_file=synthetic.write_config(folder / "model.json"),
-        input_files_dir=folder / "tokenize",
-        eval_files_dir=f"{folder / 'create-pretraining-data'},{folder / 'tokenize'}",
-        num_train_steps=1,
-        train_batch_size=2,
-        max_eval_steps=1,
-        use_xla=False,
-    )
+    small = ["--nouse_xla", "--max_batch_shapes=1", "--max_eval_steps=1"]
+    argv = [f"--text={text}", f"--output_dir={folder}", "--vocab_size=100", "--max_seq_length=16"]
+    config = synthetic.write_config(folder / "model.json", vocab_size=100)
+    run_command("train", [*argv, "--num_train_steps=1", "--", *small, f"--bert_config_file={config}"])
+    run, model = folder / "run", folder / "model"
     assert runs.results(run)["global_step"] == 1
-    assert PretrainConfig.from_flags([f"--flagfile={run}/settings.flags"]).output_dir == str(run)
+    assert run.samefile(PretrainConfig.from_flags([f"--flagfile={run}/settings.flags"]).output_dir)
+
+    run_command("tokenize", [f"--input_file={text}", f"--vocab_file={model}", f"--output_dir={folder}/store"])
+    for name in ("records", "store"):
+        run_command("inspect", [f"./{folder}/{name}"])
+    run_command("fill-mask", [f"--checkpoint={model}", "A [MASK]."])
+    assert "A [MASK].\n" in printed.getvalue()
+    lines = corpora.write(folder / "lines.csv", "text,label\na,0\nb,1\n")
+    output = tmp_path / "features" / folder.name
+    run_command(
+        "extract-features", [f"--checkpoint={run}", f"--input_file={lines}", f"--output_file={output}"]
+    )
+    assert len(output.read_text().splitlines()) == 3
+    tuned = tmp_path / "tuned" / folder.name
+    flags = {"init_checkpoint": model, "train_file": lines, "predict_file": lines, "output_dir": tuned}
+    toy.run("classify", **flags, num_train_steps=1, train_batch_size=2, max_seq_length=8)
+    assert len(toy.tsv(tuned / "test_predictions.tsv")) == 3

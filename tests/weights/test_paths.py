@@ -15,7 +15,6 @@ from tests.weights import toys
 
 # Each name, and another that it would match as a pattern.
 NAMES = {"run[1]": "run1", "a*b": "axb", "a?b": "axb", "a\\b": "ab", "run[": "run", os.fsdecode(b"\xe9"): "e"}
-each_name = pytest.mark.parametrize("name", NAMES, ids=ascii)
 
 
 def assert_loads(source):
@@ -27,7 +26,7 @@ def _printable_log(caplog):
     caplog.set_level("WARNING", "bert_recipe")  # The report of a test must be UTF-8.
 
 
-@each_name
+@pytest.mark.parametrize("name", NAMES, ids=ascii)
 @pytest.mark.parametrize("has_sibling", [False, True])
 def test_a_checkpoint_is_read_under_any_name(tmp_path, monkeypatch, name, has_sibling):
     if has_sibling:
@@ -42,9 +41,9 @@ def test_a_checkpoint_is_read_under_any_name(tmp_path, monkeypatch, name, has_si
         assert_loads(source)
 
 
-@each_name
 @pytest.mark.parametrize("format", ["huggingface", "tf1", "saved_model"])
-def test_an_export_is_written_and_replaced_under_any_name(tmp_path, name, format):
+def test_an_export_is_written_and_replaced_under_any_name(tmp_path, format):
+    name = "".join(NAMES)
     source, folder = toys.write_checkpoint(tmp_path / "in" / name), tmp_path / name
     for _ in range(2):
         export(source, str(folder), format)
