@@ -1,14 +1,17 @@
 """`bert-recipe train`, from text to an exported model."""
 
+import functools
 import json
 import os
 import re
 import signal
+import subprocess
 import sys
 import threading
 import time
 from pydoc_data.topics import topics
 
+import psutil
 import pytest
 
 from bert_recipe import UserError
@@ -49,17 +52,24 @@ def test_text_becomes_a_model_over_two_calls(tmp_path):
             run_command("train", [*argv, change])
     with pytest.raises(UserError, match="Did you mean --seed"):
         run_command("train", [*argv, "--", "--sede=1"])
+    with pytest.raises(UserError, match="Drop the one after the lone --"):
+        run_command("train", [*argv, "--", f"--output_dir={tmp_path}"])
 
 
-def test_the_modern_recipe_takes_a_budget_and_a_vocabulary(tmp_path):
+def test_the_modern_recipe_takes_a_budget_and_a_vocabulary_and_may_be_piped_into_head(tmp_path):
     (tmp_path / "text.txt").write_text(" ".join(synthetic.VOCAB[5:] * 20))
     (tmp_path / "vocab.txt").write_text("\n".join(synthetic.VOCAB))
     argv = [f"--text={tmp_path / 'text.txt'}", f"--vocab_file={tmp_path / 'vocab.txt'}"]
     argv += [f"--output_dir={tmp_path / 'out'}"]
     budget = "--recipe=modern", "--num_train_tokens=7e3", "--", "--nouse_xla", "--max_batch_shapes=1"
-    printed = processes.run("-m", "bert_recipe", "train", *argv, *budget).stdout
-    assert re.findall(r"^\$ bert-recipe (\S+)", printed, re.M) == ["tokenize", "pretrain", "report", "export"]
-    assert "3 updates" in printed
+    command = processes.command("-m", "bert_recipe", "train", *argv, *budget)
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, env=processes.environment(), **streams) as job:
+        started = (line.split()[2] for line in job.stdout if line.startswith("$ "))
+        assert [next(started), next(started)] == ["tokenize", "pretrain"]
+    assert job.returncode == 0
+    assert (tmp_path / "out/run/model.ckpt-3.index").exists()
+    assert (tmp_path / "out/run/report.png").exists()
     config = json.loads((tmp_path / "out/model/config.json").read_text())
     assert (config["model_type"], config["vocab_size"]) == ("modernbert", len(synthetic.VOCAB))
     with pytest.raises(UserError, match="--recipe=modern, not classic"):
@@ -69,14 +79,14 @@ def test_the_modern_recipe_takes_a_budget_and_a_vocabulary(tmp_path):
 @pytest.mark.parametrize(
     ("gpu", "tokens", "expected"),
     [
-        (False, 10**9, train_defaults.Training("tiny", 33, 2000, 0.0051, False)),
-        (True, 12 * 10**6, train_defaults.Training("mini", 258, 18605, 0.0071, True)),
+        (False, 10**9, train_defaults.Training("tiny", 32, 2000, 0.005, False)),
+        (True, 12 * 10**6, train_defaults.Training("mini", 256, 18750, 0.0071, True)),
     ],
 )
 def test_defaults_follow_the_text_and_the_machine(monkeypatch, gpu, tokens, expected):
     monkeypatch.setattr(train_defaults, "has_gpu", lambda: gpu)
     text = train_defaults.Text("", 128, 30522, tokens, tokens // 100, False)
-    assert train_defaults.training(text, 3, False) == expected
+    assert train_defaults.training(text, False) == expected
 
 
 def test_a_dry_run_writes_nothing_and_another_precision_replaces_the_default(tmp_path, monkeypatch, capsys):
@@ -99,27 +109,57 @@ def test_a_dry_run_writes_nothing_and_another_precision_replaces_the_default(tmp
 
 LISTENER = """
 import os, pathlib, signal, sys
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+from bert_recipe.cli import streams
+streams.outlast_readers()
+signal.pthread_sigmask(signal.SIG_BLOCK, warnings := [signal.SIGUSR1, signal.SIGHUP])
+print("More than a pipe holds.\\n" * 10_000)
 note = pathlib.Path(sys.argv[-1], str(os.getpid()))
 note.touch()
-note.write_text("heard" if signal.sigtimedwait([signal.SIGUSR1], 60) else "")
+note.write_text(signal.Signals(signal.sigtimedwait(warnings, 60).si_signo).name)
 """
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_schedulers_warning_reaches_each_rank_and_no_later_command_starts(tmp_path, monkeypatch, ranks):
+@pytest.mark.parametrize(("ranks", "warning"), [(1, signal.SIGUSR1), (2, signal.SIGHUP)])
+def test_a_warning_reaches_each_rank_though_nobody_reads_and_no_later_command_starts(
+    tmp_path, monkeypatch, ranks, warning
+):
     def warn():
         while len(list(tmp_path.iterdir())) < ranks:
             time.sleep(0.05)
-        os.kill(os.getpid(), signal.SIGUSR1)
+        for child in set(psutil.Process().children()) - others if ranks > 1 else ():
+            child.send_signal(warning)  # A terminal sends it to the launcher too.
+        os.kill(os.getpid(), warning)
 
+    reader, writer = os.pipe()
+    os.close(reader)
+    others = set(psutil.Process().children())
+    monkeypatch.setenv("PYTHONPATH", str(processes.REPO))
+    monkeypatch.setattr(subprocess, "Popen", functools.partial(subprocess.Popen, stdout=writer))
     monkeypatch.setattr(commands, "_PROGRAM", [sys.executable, "-c", LISTENER])
-    with commands.Commands() as steps:
+    with commands._handling(signal.SIGHUP, signal.SIG_DFL), commands.Commands() as steps:
         threading.Thread(target=warn, daemon=True).start()
         steps.run("pretrain", str(tmp_path), ranks=ranks)
         with pytest.raises(SystemExit, match="0"):
             steps.run("export", str(tmp_path))
-    assert [note.read_text() for note in tmp_path.iterdir()] == ["heard"] * ranks
+    os.close(writer)
+    assert [note.read_text() for note in tmp_path.iterdir()] == [warning.name] * ranks
+
+
+def test_under_nohup_the_commands_go_on_ignoring_the_terminal():
+    with commands._handling(signal.SIGHUP, signal.SIG_IGN), commands.Commands():
+        assert signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+
+
+def test_a_command_outlasts_a_closed_terminal_and_a_stream_that_was_never_open(tmp_path):
+    (tmp_path / "text.txt").write_text(" ".join(synthetic.VOCAB[5:]))
+    argv = [f"--input_file={tmp_path / 'text.txt'}", f"--output_file={tmp_path / 'vocab.txt'}"]
+    window, terminal = os.openpty()
+    os.close(window)
+    command = ["sh", "-c", '"$@" >&-', "sh", *processes.command("-m", "bert_recipe", "build-vocab", *argv)]
+    status = subprocess.call(command, env=processes.environment(), stderr=terminal)
+    os.close(terminal)
+    assert status == 0
+    assert (tmp_path / "vocab.txt").read_text().startswith("[PAD]\n")
 
 
 def test_ranks_without_horovod_are_refused_before_any_work(tmp_path, monkeypatch):

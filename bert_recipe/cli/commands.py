@@ -12,22 +12,27 @@ from typing import Any, Self
 logger = logging.getLogger(__name__)
 
 _PROGRAM = [sys.executable, "-m", "bert_recipe"]
+_LAUNCHER = [sys.executable, "-m", "bert_recipe.cli.horovodrun"]
+
+
+def warnings() -> list[signal.Signals]:
+    """A scheduler's warning, and the closing of the terminal unless nohup has us ignore that."""
+    is_under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    return [signal.SIGUSR1] if is_under_nohup else [signal.SIGUSR1, signal.SIGHUP]
 
 
 class Commands:
-    """SIGUSR1, a scheduler's warning, makes training save and stop. Any other command is left to finish.
-
-    No command starts after it.
-    """
+    """A warning makes training save and stop. Any other command is left to finish, and none starts after."""
 
     def __init__(self) -> None:
         self._undo = contextlib.ExitStack()
-        self._is_warned = False
+        self._warning: signal.Signals | None = None
         self._training: subprocess.Popen[bytes] | None = None
         self._has_launcher = False
 
     def __enter__(self) -> Self:
-        self._undo.enter_context(_handling(signal.SIGUSR1, self._hear_warning))
+        for number in warnings():
+            self._undo.enter_context(_handling(number, self._hear_warning))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -35,8 +40,8 @@ class Commands:
 
     def announce(self, *words: str, ranks: int = 1) -> None:
         """Prints a command that is about to start."""
-        if self._is_warned:
-            logger.info("Stopped by SIGUSR1. Rerun the same command to go on.")
+        if self._warning:
+            logger.info("Stopped by %s. Rerun the same command to go on.", self._warning.name)
             sys.exit(0)
         launcher = ["horovodrun", "-np", str(ranks)] if ranks > 1 else []
         print(f"\n$ {shlex.join([*launcher, 'bert-recipe', *words])}", flush=True)
@@ -45,7 +50,7 @@ class Commands:
         """Ends this program with the command's status, if it fails."""
         self.announce(*words, ranks=ranks)
         self._has_launcher = ranks > 1
-        launcher = [sys.executable, "-m", "horovod.runner.launch", "-np", str(ranks)] if ranks > 1 else []
+        launcher = [*_LAUNCHER, "-np", str(ranks)] if ranks > 1 else []
         with (
             subprocess.Popen([*launcher, *_PROGRAM, *words]) as child,
             # A Ctrl-C reaches the command from the terminal. A second one would cut its save short.
@@ -53,14 +58,14 @@ class Commands:
             _handling(signal.SIGTERM, lambda number, _: self._pass_on(child, number)),
         ):
             self._training = child if words[0] == "pretrain" else None
-            if self._is_warned:  # It came while the command was being started.
-                self._hear_warning(signal.SIGUSR1, None)
+            if self._warning:  # It came while the command was being started.
+                self._hear_warning(self._warning, None)
             status = child.wait()
         if status:
             sys.exit(status if status > 0 else 128 - status)
 
     def _hear_warning(self, number: int, _: object) -> None:
-        self._is_warned = True
+        self._warning = signal.Signals(number)
         if self._training and self._training.returncode is None:
             self._pass_on(self._training, number)
 

@@ -1,7 +1,6 @@
 """The `bert-recipe` command: finds the subcommand, builds its config, and reports a user's mistakes."""
 
 import inspect
-import io
 import itertools
 import logging
 import os
@@ -13,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from bert_recipe import __version__, api, settings
-from bert_recipe.cli import tools, train
+from bert_recipe.cli import streams, tools, train
 from bert_recipe.data.corpus.settings import RecordsConfig, TokenizeConfig, VocabConfig
 from bert_recipe.distributed import launcher, watchdog
 from bert_recipe.errors import SharedError, UserError, suggestion, without_credentials
@@ -117,9 +116,8 @@ def show_log() -> None:
 
 def launch(name: str, argv: Sequence[str] | None = None) -> NoReturn:
     """Runs one subcommand as the whole program."""
+    streams.outlast_readers()
     show_log()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A path that is not UTF-8 is printed as its own bytes.
-        sys.stdout.reconfigure(errors="surrogateescape")
     try:
         run_command(name, sys.argv[1:] if argv is None else argv)
     except UserError as error:
@@ -132,6 +130,7 @@ def launch(name: str, argv: Sequence[str] | None = None) -> NoReturn:
 
 
 def main() -> None:
+    streams.outlast_readers()
     name, *argv = sys.argv[1:] or ["--help"]
     if name == "--version":
         print(f"bert-recipe {__version__}")

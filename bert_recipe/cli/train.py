@@ -13,8 +13,9 @@ from bert_recipe import api, files
 from bert_recipe.cli import train_defaults
 from bert_recipe.cli.commands import Commands
 from bert_recipe.data.corpus.creation import NoSentencePairs
-from bert_recipe.data.corpus.settings import Corpus, RecordsConfig
+from bert_recipe.data.corpus.settings import MAX_RECORD_TOKENS, Corpus, RecordsConfig
 from bert_recipe.data.corpus.upload import outgoing_folder
+from bert_recipe.data.vocabulary import MAX_VOCAB_SIZE
 from bert_recipe.distributed import launcher
 from bert_recipe.errors import UserError
 from bert_recipe.model.config import BertConfig
@@ -68,10 +69,14 @@ class FromTextConfig(Settings):
     vocab_file: str | None = setting(
         "A fresh model's tokenizer. Default: one is built.", default=None, parse=path
     )
-    num_ranks: int = setting("Processes on this machine, one for each GPU.", default=1, minimum=1)
-    vocab_size: int | None = setting("For a fresh model. Default: to suit the text.", default=None, minimum=1)
+    num_ranks: int = setting(
+        "Processes on this machine, one for each GPU.", default=1, minimum=1, maximum=1024
+    )
+    vocab_size: int | None = setting(
+        "For a fresh model. Default: to suit the text.", default=None, minimum=1, maximum=MAX_VOCAB_SIZE
+    )
     do_lower_case: bool | None = setting("Lower the text. Default: as the model does, or on.", default=None)
-    max_seq_length: int = setting("Tokens in an example.", default=128, minimum=8)
+    max_seq_length: int = setting("Tokens in an example.", default=128, minimum=8, maximum=MAX_RECORD_TOKENS)
     dry_run: bool = setting("Print the plan of the training, and write nothing.", default=False)
     corpus: Corpus
     chosen: ChosenSettings = ChosenSettings()
@@ -97,6 +102,10 @@ def from_text(config: FromTextConfig) -> None:
     if config.num_ranks > 1 and not importlib.util.find_spec("horovod"):
         raise UserError(f"--num_ranks={config.num_ranks} needs Horovod. Run: bert-recipe install-horovod")
     passed_on = PretrainConfig.parse_flags(config.pretrain_flags)
+    if "output_dir" in passed_on:
+        raise UserError(
+            "train keeps the run in run/ of its own --output_dir. Drop the one after the lone --."
+        )
     if passed_on.get("dry_run"):
         config = config.replace(dry_run=True)
     if config.chosen.use_fp16 is None and (passed_on.get("use_bf16") or passed_on.get("manual_fp16")):
@@ -241,9 +250,7 @@ def _classic_flags(
     config: FromTextConfig, folder: str, text: train_defaults.Text, choices: _Choices, given: dict[str, Any]
 ) -> list[str]:
     budget = given.pop("num_train_tokens", None)
-    chosen = choices.training or train_defaults.training(
-        text, config.num_ranks, bool(config.init_checkpoint), **given
-    )
+    chosen = choices.training or train_defaults.training(text, bool(config.init_checkpoint), **given)
     chosen = dataclasses.replace(chosen, **given)
     if budget:
         steps = budget * text.examples / text.tokens / chosen.global_batch_size

@@ -10,7 +10,6 @@ from bert_recipe.data.corpus.documents import find_sources
 from bert_recipe.data.manifest import read_manifest
 from bert_recipe.data.store import find_store, read_store_manifest
 from bert_recipe.distributed.install.toolchain import has_gpu
-from bert_recipe.errors import UserError
 from bert_recipe.model.config import STANDARD_SIZES
 from bert_recipe.tasks.recipes import micro_batch_size
 
@@ -56,10 +55,6 @@ class Training:
     use_fp16: bool
 
     def flags(self, ranks: int, text: Text) -> list[str]:
-        if self.global_batch_size % ranks:
-            raise UserError(
-                f"The global batch of {self.global_batch_size} does not divide among --num_ranks={ranks}."
-            )
         steps = self.num_train_steps
         return [
             f"--global_batch_size={self.global_batch_size}",
@@ -101,11 +96,11 @@ def vocab_size(text: Sequence[str]) -> int:
     return min(30522, max(1000, int(round(3 * math.sqrt(size), -3))))
 
 
-def training(text: Text, ranks: int, is_continued: bool, **given: Any) -> Training:
+def training(text: Text, is_continued: bool, **given: Any) -> Training:
     """Settings that go with those `given`."""
     gpu = has_gpu()
     size = given.get("model_size", _suited_size(text))
-    batch = given.get("global_batch_size") or ranks * math.ceil((256 if gpu else 32) / ranks)
+    batch = given.get("global_batch_size") or (256 if gpu else 32)
     # BERT saw its text 40 times. A trained model needs far fewer passes to adapt to a new one.
     steps = max(100, round((3 if is_continued else 40) * text.examples / batch))
     # LAMB's rate goes with the root of the batch size (You et al., 2020), and wider models take less.

@@ -7,6 +7,7 @@ import tracemalloc
 import pytest
 
 from bert_recipe import ClassifyConfig, FeaturesConfig, RecordsConfig, UserError, VocabConfig
+from bert_recipe.cli.train import FromTextConfig
 from bert_recipe.data import decoding
 from bert_recipe.data.labelled.labels import LabelColumn
 from bert_recipe.data.labelled.questions import read_questions
@@ -27,6 +28,7 @@ BILLION = 10**9
         *((RecordsConfig, name) for name in ("dupe_factor", "max_seq_length", "max_predictions_per_seq")),
         (RecordsConfig, "num_workers"),
         (VocabConfig, "vocab_size"),
+        *((FromTextConfig, name) for name in ("vocab_size", "max_seq_length", "num_ranks")),
         (ClassifyConfig, "predict_batch_size"),
         (FeaturesConfig, "batch_size"),
     ],
