@@ -78,6 +78,12 @@ def test_quotation_marks_that_no_table_would_write_are_words(tmp_path, words):
     assert read(tmp_path, content)[0].words == [*words, "Oslo"]
 
 
+@pytest.mark.parametrize("separator", [" ", "\t"])
+def test_a_wide_space_with_a_tag_is_a_word_and_alone_is_a_gap(tmp_path, separator):
+    content = "北 B-LOC\n\u3000 O\n\u3000\n京 B-LOC\n".replace(" ", separator)
+    assert [sentence.words for sentence in read(tmp_path, content)] == [["北", "\u3000"], ["京"]]
+
+
 def test_bmes_is_read(tmp_path):
     content = "北 B-ORG\n方 M-ORG\n学 E-ORG\n在 O\n京 S-LOC\n"
     assert words_and_tags(tmp_path, content) == [("北 方 学 在 京", "B-ORG M-ORG E-ORG O S-LOC")]
@@ -109,6 +115,10 @@ def test_numbered_tags_take_their_names_from_labels(tmp_path, caplog):
         ("我在北京上学。\n他去上海工作。\n", ["我 在 北 京 上 学 。", "他 去 上 海 工 作 。"]),
         ("id\ttext\n7\tAnna runs.\n8\tTom sits.\n", ["Anna runs .", "Tom sits ."]),
         ('id,text\n7,"Anna, run."\n8,Tom sits.\n', ["Anna , run .", "Tom sits ."]),
+        ('id,text\n7,"Anna\nruns."\n8,Tom sits.\n', ["Anna runs .", "Tom sits ."]),
+        ('Sentence\n"Anna, run."\nTom sits down.\n', ["Anna , run .", "Tom sits down ."]),
+        ("We chose plan B\nThey took vitamin E\n", ["We chose plan B", "They took vitamin E"]),
+        ("Anna runs\n\nTom sits\n", ["Anna runs", "Tom sits"]),
         ('{"text": "Anna runs."}\n{"text": "Tom"}', ["Anna runs .", "Tom"]),
         ("Anna\nruns\n\nTom\n", ["Anna runs", "Tom"]),
         ("1\tAnna\n2\truns\n\n1\tTom\n", ["Anna runs", "Tom"]),

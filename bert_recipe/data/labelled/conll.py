@@ -55,7 +55,8 @@ def parse_columns(
         tag_at = _find_tags(path, even, word_at, predictable)
 
     is_ragged, has_gaps = len(even) < len(filled), filled[-1].line - filled[0].line >= len(filled)
-    is_prose = is_ragged or (width > 1 and not (has_gaps and width <= 3 and not separator))
+    has_blocks = has_gaps and any(row.line == above.line + 1 for above, row in itertools.pairwise(filled))
+    is_prose = is_ragged or (width > 1 and not (has_blocks and width <= 3 and not separator))
     if predictable is not None and (word_at, tag_at) == (None, None) and separator != "\t" and is_prose:
         return plain_sentences(path, [(row.line, lines[row.line - 1]) for row in filled])
     for line, cells in filled:
@@ -72,7 +73,7 @@ def parse_columns(
             + ("" if tag_at is None else f" and tags in column {tag_at + 1}")
             + ". Set --word_column and --tag_column."
         )
-    if tag_at is None and _are_sentences([cells[word_at] for cells in even[:_LINES_TO_JUDGE]]):
+    if tag_at is None and are_sentences([cells[word_at] for cells in even[:_LINES_TO_JUDGE]]):
         return plain_sentences(path, [(line, cells[word_at]) for line, cells in filled])
     return list(_sentences(path, rows, Columns(word_at, tag_at, named.sentence), has_gaps))
 
@@ -95,7 +96,7 @@ def _splitter(sample: Sequence[str]) -> tuple[str, Callable[[str], list[str]]]:
 
     if most_have("\t"):
         is_quoted = _has_quoted_cells([[cell.strip() for cell in line.split("\t")] for line in sample])
-        return "\t", lambda line: [unquote(c.strip()) if is_quoted else c for c in line.split("\t")]
+        return "\t", lambda line: [unquote(c.strip(" ")) if is_quoted else c for c in line.split("\t")]
     if separator := next(filter(most_have, ";,|"), ""):
         return separator, lambda line: next(
             csv.reader([line], delimiter=separator, skipinitialspace=True), []
@@ -115,8 +116,9 @@ def _rows(lines: Sequence[str], split: Callable[[str], list[str]], known: Collec
     """A row for each line that is not a comment. A row without cells ends a sentence."""
     rows = []
     for number, line in enumerate(lines, 1):
-        cells = [cell.strip() for cell in split(line)]
-        while cells and not cells[-1]:
+        # Published files have an ideographic or a no-break space as a word.
+        cells = [cell.strip() or cell.strip(" ") for cell in split(line)]
+        while cells and not cells[-1].strip():
             cells.pop()
         rows.append(Row(number, [] if _DOCUMENT_START in cells else cells))
     # A line that starts with "#" is a word if the rest of it is like the rest of the other lines.
@@ -160,6 +162,8 @@ def _find_tags(
     for number in (number for number in range(len(rows[0])) if number != word_at):
         counts = collections.Counter(cells[number] for cells in rows)
         tags = [tag for tag in counts if follows_a_scheme(tag) or tag in (predictable or ())]
+        if predictable is not None:  # Sentences have words such as the B of "plan B".
+            tags = [tag for tag in tags if len(tag) > 1 or tag in predictable]
         if 2 * sum(map(counts.__getitem__, tags)) > len(rows) and tags != ["I"]:
             candidates[number] = entity_types(tags)
     if not candidates:
@@ -185,9 +189,9 @@ def _find_words(rows: Sequence[Sequence[str]], tag_at: int | None) -> int:
     return others[0]
 
 
-def _are_sentences(cells: Sequence[str]) -> bool:
+def are_sentences(cells: Sequence[str]) -> bool:
     cut = BasicTokenizer(do_lower_case=False).tokenize  # It also parts Chinese characters.
-    return 2 * sum(" " in cell or len(cut(cell)) > 4 for cell in cells) > len(cells)
+    return 2 * sum(len(cell.split()) > 1 or len(cut(cell)) > 4 for cell in cells) > len(cells)
 
 
 def _sentences(path: str, rows: Sequence[Row], columns: Columns, has_gaps: bool) -> Iterator[Sentence]:

@@ -12,15 +12,17 @@ import numpy as np
 
 from bert_recipe.data import objects
 from bert_recipe.data.dataset import Example
-from bert_recipe.data.decoding import read_lines
+from bert_recipe.data.decoding import extension, read_lines
 from bert_recipe.data.labelled import conll
 from bert_recipe.data.labelled.framing import Framer
+from bert_recipe.data.labelled.tables import read_table, unquote
 from bert_recipe.data.labelled.tags import OUTSIDE, Sentence, entity_types, follows_a_scheme, tag_set
 from bert_recipe.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 _OUTSIDE_SPELLINGS = ("o", "-", "_")
+_ROWS_TO_JUDGE = 2000
 _LONGEST_LIKELY_SENTENCE = 500  # In words, for a file that has only one.
 
 
@@ -40,6 +42,8 @@ def read_sentences(
     rows = objects.read_parquet(path)
     if rows is None:
         rows = objects.json_rows(path, lines := read_lines(path, encoding))
+        if rows is None and predictable is not None and not (word_column or tag_column):
+            rows = _texts_in_a_table(path, lines, encoding)
     if rows is None:
         given = conll.Columns(*(number and number - 1 for number in (word_column, tag_column)))
         numbers = map(str, range(len(tag_names)))
@@ -80,6 +84,22 @@ def sentence_examples(
         positions = 1 + starts[first:end] - starts[first]
         yield Example(*framer.frame(pieces), 0, positions, np.array(labels[first:end]))
         first = end
+
+
+def _texts_in_a_table(path: str, lines: Sequence[str], encoding: str) -> list[objects.Numbered] | None:
+    """The rows of a table that has a column of sentences and no tags. Its cells may span lines."""
+    names = [unquote(name.strip()) for name in re.split("[\t,;|]", next(filter(str.strip, lines), ""))]
+    column = next((name for name in names if name.casefold() in ("text", "sentence")), None)
+    has_words_or_tags = any(
+        heading.fullmatch(name) and name != column
+        for name in names
+        for heading in (conll.WORD_HEADING, conll.TAG_HEADING)
+    )
+    if not column or has_words_or_tags or extension(path) not in (".csv", ".tsv"):
+        return None
+    texts = [(line, text) for line, (text,) in read_table(path, [column], encoding)]
+    is_prose = conll.are_sentences([text for _, text in texts[:_ROWS_TO_JUDGE]])
+    return [(line, {"text": text}) for line, text in texts] if is_prose else None
 
 
 def _from_objects(path: str, rows: Sequence[objects.Numbered], may_be_numbers: bool) -> list[Sentence]:
