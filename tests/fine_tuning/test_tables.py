@@ -121,6 +121,8 @@ def test_columns_are_named_by_number(tmp_path, content):
     assert layout.read(path, "predict").texts == [row[:2] for row in NEWS]
     with pytest.raises(UserError, match=r"--text_column and --label_column\. Without a header, number them"):
         cells(path)
+    with pytest.raises(UserError, match=r"with --text_column\. Without"):
+        cells(path, ["text"])
     with pytest.raises(UserError, match=r"no column '4' among \['1', '2', '3'\]"):
         cells(path, ["4", "1"])
 

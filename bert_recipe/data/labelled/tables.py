@@ -19,9 +19,6 @@ logger = logging.getLogger(__name__)
 
 _NO_SEPARATOR = "\x1f"  # For a table of one column, whose commas need no quotes.
 _SEPARATORS = (_NO_SEPARATOR, "\t", ",", ";", "|")
-_NAME_THE_COLUMNS = (
-    "Name the columns with --text_column and --label_column. Without a header, number them from 1."
-)
 _USUAL_HEADING = re.compile(r"(text|sentence|review|title|label|class|category|score)( ?\d)?")
 _NAME = re.compile(r"([^\W\d][\w -]{0,29})?")
 _SEPARATOR_HINT = re.compile(r'"?sep=."?')  # Excel's.
@@ -146,7 +143,13 @@ def _key(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
-def _find_column(place: str, names: Sequence[str], wanted: str, remedy: str = _NAME_THE_COLUMNS) -> int:
+def _remedy(columns: Sequence[str]) -> str:
+    if len(columns) == 1:
+        return "Name the column with --text_column. Without a header, number it from 1."
+    return "Name the columns with --text_column and --label_column. Without a header, number them from 1."
+
+
+def _find_column(place: str, names: Sequence[str], wanted: str, remedy: str) -> int:
     found = [number for number, name in enumerate(names) if name == wanted]
     found = found or [number for number, name in enumerate(names) if _key(name) == _key(wanted)]
     if len(found) > 1:
@@ -162,7 +165,7 @@ def _json_row(path: str, line: int, record: dict[str, Any], columns: Sequence[st
     place, names = f"{path}, line {line}", list(record)
     cells = []
     for column in columns:
-        value = record[names[_find_column(place, names, column)]]
+        value = record[names[_find_column(place, names, column, _remedy(columns))]]
         if isinstance(value, list | dict):
             raise UserError(f"{place}: {column!r} is {value!r:.40}. It must be one string or number.")
         text = value if isinstance(value, str) else "" if value is None else json.dumps(value, default=str)
@@ -176,7 +179,8 @@ def _delimited_rows(path: str, lines: list[str], columns: Sequence[str], known: 
     if known.header and not set(map(_key, columns)) <= set(map(_key, header.names)):
         separator, even = _even_rows(lines[:_LINES_SEARCHED_FOR_HEADER], _SEPARATORS[1:])
         header = _Header(0, separator if even else "\t", list(known.header))
-    wanted = [_find_column(f"{path}, line {header.line or 1}", header.names, column) for column in columns]
+    place = f"{path}, line {header.line or 1}"
+    wanted = [_find_column(place, header.names, column, _remedy(columns)) for column in columns]
     unquoted = known.unquoted and not _was_saved_with_quotes(lines, header)
     rows = _split_rows(path, lines, header, unquoted)
 
