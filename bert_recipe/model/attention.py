@@ -12,7 +12,7 @@ from bert_recipe.data.batch import Batch, Grid
 from bert_recipe.model import ops
 from bert_recipe.model.architecture import ModelConfig
 from bert_recipe.model.dropout import Key
-from bert_recipe.model.layers import Dense, Layer
+from bert_recipe.model.layers import Dense, Layer, side_by_side
 from bert_recipe.model.weighing import FusedWeighing, Side, Weighing
 
 _LONGEST_WHOLE_ROW = 1024  # In longer rows, only one chunk of readers has its scores in memory at a time.
@@ -39,6 +39,20 @@ class _HeadLayout:
         moved = ops.rearrange(tf.reshape(flat, [-1, self.head_size]), self._sources, self._slots)
         return tf.reshape(moved, self._shape)
 
+    def each_to_rows(self, joined: tf.Tensor) -> list[tf.Tensor]:
+        """`to_rows` for several tensors that lie side by side. One gather brings all their gradients back."""
+        count = joined.shape[1] // self._hidden_size
+
+        def gradient(*upstreams: tf.Tensor) -> tf.Tensor:
+            pieces = tf.concat([tf.reshape(part, [-1, self.head_size]) for part in upstreams], 0)
+            slots = tf.reshape(self._slots, [-1, 1, self._shape[1]])
+            slots = tf.where(slots < 0, slots, slots + tf.range(count)[:, None] * tf.size(self._sources))
+            return tf.reshape(ops.take(pieces, tf.reshape(slots, [-1])), [-1, joined.shape[1]])
+
+        return tf.custom_gradient(lambda x: (list(map(self.to_rows, tf.split(x, count, 1))), gradient))(
+            joined
+        )
+
     def to_flat(self, rows: tf.Tensor) -> tf.Tensor:
         moved = ops.rearrange(tf.reshape(rows, [-1, self.head_size]), self._slots, self._sources)
         return tf.reshape(moved, [-1, self._hidden_size])
@@ -61,7 +75,8 @@ class Attention(Layer):
 
     def __call__(self, tokens: tf.Tensor, grid: Grid, key: Key) -> tf.Tensor:
         layout = _HeadLayout(grid, self.config)
-        return self._attend(tokens, layout, tokens, layout, key)  # [T, H]
+        vectors = self._project([self.query, self.key, self.value], tokens, layout)
+        return self._attend(vectors, layout, layout, key)  # [T, H]
 
     def at_reads(self, readers: tf.Tensor, tokens: tf.Tensor, batch: Batch, key: Key) -> tf.Tensor:
         """The output for `readers`, which are the `tokens` at `batch.read_tokens`."""
@@ -71,19 +86,22 @@ class Attention(Layer):
         columns = tf.gather(grid.slots, batch.read_tokens) % tf.shape(grid.sources)[1]
         columns = tf.gather(columns, tf.maximum(batch.read_grid.sources, 0))  # [R, Q]
         by_reader = _HeadLayout(batch.read_grid, self.config, columns)
-        return self._attend(readers, by_reader, tokens, by_token, key)  # [P + E, H]
+        vectors = [
+            by_reader.to_rows(self.query(readers)),
+            *self._project([self.key, self.value], tokens, by_token),
+        ]
+        return self._attend(vectors, by_reader, by_token, key)  # [P + E, H]
+
+    def _project(self, layers: list[Dense], tokens: tf.Tensor, layout: _HeadLayout) -> list[tf.Tensor]:
+        if self.options.tensor_cores:
+            return layout.each_to_rows(side_by_side(layers, tokens))
+        return [layout.to_rows(layer(tokens)) for layer in layers]
 
     def _attend(
-        self,
-        readers: tf.Tensor,
-        by_reader: _HeadLayout,
-        tokens: tf.Tensor,
-        by_token: _HeadLayout,
-        key: Key,
+        self, vectors: list[tf.Tensor], by_reader: _HeadLayout, by_token: _HeadLayout, key: Key
     ) -> tf.Tensor:
-        queries = self._side(by_reader.to_rows(self.query(readers)) * by_reader.head_size**-0.5, by_reader)
-        keys = self._side(by_token.to_rows(self.key(tokens)), by_token)
-        values = by_token.to_rows(self.value(tokens))
+        queries = self._side(vectors[0] * by_reader.head_size**-0.5, by_reader)
+        keys, values = self._side(vectors[1], by_token), vectors[2]
         window = by_token.window
         if self._reach is not None:
             window = self._reach if window is None else tf.minimum(window, self._reach)

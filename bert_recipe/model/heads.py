@@ -26,7 +26,7 @@ class Transform(Layer):
         self.norm = LayerNorm(self)
 
     def __call__(self, states: tf.Tensor) -> tf.Tensor:
-        return self.norm(ops.activate(self.dense(states), self.config.head_activation))
+        return self.norm(ops.stored(ops.activate(self.dense(states), self.config.head_activation)))
 
 
 class MaskedLanguageHead(Layer):

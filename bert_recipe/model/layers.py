@@ -78,6 +78,15 @@ class Dense(Layer):
         return product if self.bias is None else self.add_bias(product, self.bias)
 
 
+def side_by_side(layers: Sequence[Dense], values: tf.Tensor) -> tf.Tensor:
+    """The outputs of several layers, from one product. The gradient of `values` then needs only one too."""
+    first = layers[0]
+    joined = first.matmul(values, tf.concat([first.cast(layer.kernel) for layer in layers], 1))
+    if first.bias is None:
+        return joined
+    return first.add_bias(joined, tf.concat([layer.bias for layer in layers], 0))
+
+
 class LayerNorm(Layer):
     def __init__(self, parent: Layer, name: str = "LayerNorm") -> None:
         super().__init__(parent.config, parent.options, parent.scoped(name))
@@ -94,7 +103,9 @@ class LayerNorm(Layer):
             scaled = ops.normalize(values, epsilon) * self.gamma
             return scaled if self.beta is None else scaled + self.beta
         beta = tf.zeros_like(self.gamma) if self.beta is None else self.beta
-        return ops.normalize_half(values, *map(tf.convert_to_tensor, (self.gamma, beta)), epsilon)
+        return ops.normalize_half(
+            values, tf.convert_to_tensor(self.gamma), tf.convert_to_tensor(beta), epsilon
+        )
 
 
 def named_variables(module: tf.Module) -> dict[str, tf.Variable]:

@@ -155,7 +155,7 @@ def look_up(table: tf.Tensor | tf.Variable, ids: tf.Tensor) -> tf.Tensor:
 
     @tf.custom_gradient
     def rows(table: tf.Tensor) -> tuple[tf.Tensor, Gradient]:
-        # TensorFlow would join a sparse gradient and the head's dense one into one long list of rows.
+        # A dense gradient from the start, which XLA then adds into that of the head in place.
         return tf.gather(table, ids), lambda of_rows: tf.math.unsorted_segment_sum(
             of_rows, ids, table.shape[0]
         )
@@ -163,7 +163,8 @@ def look_up(table: tf.Tensor | tf.Variable, ids: tf.Tensor) -> tf.Tensor:
     return rows(tf.cast(tf.convert_to_tensor(table), tf.float32))
 
 
-def _take(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+def take(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+    """Rows of a matrix. A negative index gives zeros."""
     taken = tf.gather(values, tf.maximum(indices, 0))
     return tf.where(indices[:, None] >= 0, taken, tf.zeros((), values.dtype))
 
@@ -176,7 +177,7 @@ def rearrange(values: tf.Tensor, sources: tf.Tensor, destinations: tf.Tensor) ->
 
     @tf.custom_gradient
     def move(rows: tf.Tensor) -> tuple[tf.Tensor, Gradient]:
-        return _take(rows, sources), lambda upstream: _take(upstream, destinations)
+        return take(rows, sources), lambda upstream: take(upstream, destinations)
 
     return move(values)
 

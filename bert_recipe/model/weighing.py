@@ -107,24 +107,34 @@ class Weighing:
         self, hiding: tf.Tensor, queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor
     ) -> tuple[tf.Tensor, _Backward]:
         """Each pass has one kernel between its products, and float32 never leaves that kernel."""
-
-        def softmax(scores: tf.Tensor) -> tf.Tensor:
-            return tf.nn.softmax(tf.cast(scores, tf.float32) + hiding)
-
         scores = tf.matmul(queries, keys, transpose_b=True)  # [R, N, Q, S]
-        kept = tf.cast(self._dropped(softmax(scores)) * self._boost, values.dtype)
+        weights = tf.nn.softmax(tf.cast(scores, tf.float32) + hiding)
+        if self._boost != 1:
+            # A dropped weight is negated, so that one tensor serves as both the weights and the mask.
+            keep = keep_mask(weights, self.dropout_rate, self.key, self.site, in_softmax=True)
+            weights = tf.where(keep, weights, -weights)
+        signed = tf.cast(weights, values.dtype)
+
+        def kept(signed: tf.Tensor) -> tf.Tensor:
+            return signed if self._boost == 1 else tf.maximum(signed, 0)
 
         def backward(_context: tf.Tensor, upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-            weights, of_kept = softmax(ops.barrier(scores)), tf.matmul(upstream, values, transpose_b=True)
-            shares = self._dropped(weights) * self._boost * tf.cast(of_kept, tf.float32)
-            of_scores = tf.cast(shares - weights * tf.reduce_sum(shares, -1, keepdims=True), scores.dtype)
+            stored, upstream = ops.barrier(signed), upstream * self._boost
+            weights, of_kept = tf.cast(stored, tf.float32), tf.matmul(upstream, values, transpose_b=True)
+            # Rounded weights no longer sum to 1. XLA also needs this form to make one kernel of the rest.
+            sizes = tf.abs(weights)
+            sizes /= tf.reduce_sum(sizes, -1, keepdims=True)
+            shares = sizes * tf.cast(of_kept, tf.float32)
+            shares = shares if self._boost == 1 else tf.where(weights > 0, shares, 0)
+            of_scores = shares - sizes * tf.reduce_sum(shares, -1, keepdims=True)
+            of_scores = tf.cast(of_scores, scores.dtype)
             return (
                 tf.matmul(of_scores, keys),
                 tf.linalg.matrix_transpose(tf.matmul(of_scores, queries, transpose_a=True)),
-                tf.linalg.matrix_transpose(tf.matmul(kept, upstream, transpose_a=True)),
+                tf.linalg.matrix_transpose(tf.matmul(kept(stored), upstream, transpose_a=True)),
             )
 
-        return tf.matmul(kept, values), backward
+        return tf.matmul(kept(signed), values) * self._boost, backward
 
     def _on_cpu(
         self, hiding: tf.Tensor, queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor
@@ -133,7 +143,9 @@ class Weighing:
         scores = tf.matmul(queries, keys, transpose_b=True) + hiding  # [R, N, Q, S]
         odds = ops.barrier(tf.exp(scores - tf.reduce_max(scores, -1, keepdims=True)))
         share = 1 / tf.reduce_sum(odds, -1, keepdims=True)
-        kept, boost = self._dropped(odds), self._boost
+        kept, boost = odds, self._boost
+        if boost != 1:
+            kept = tf.where(keep_mask(odds, self.dropout_rate, self.key, self.site), odds, 0)
 
         def backward(context: tf.Tensor, upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
             # The softmax's gradient needs a weighted mean over each row of scores, which equals this sum
@@ -155,12 +167,6 @@ class Weighing:
     def _boost(self) -> float:
         """What makes up for the dropped weights."""
         return 1.0 if self.key is None else 1 / (1 - self.dropout_rate)
-
-    def _dropped(self, weights: tf.Tensor) -> tf.Tensor:
-        if self._boost == 1:
-            return weights
-        keep = keep_mask(weights, self.dropout_rate, self.key, self.site, in_softmax=self.tensor_cores)
-        return tf.where(keep, weights, tf.zeros((), weights.dtype))
 
 
 class FusedWeighing(Weighing):

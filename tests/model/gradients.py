@@ -9,8 +9,10 @@ def losses_and_gradients(model, batch, key=None):
     with tf.GradientTape() as tape:
         heads = zip(model.losses(batch, key), (batch.position_weights, batch.example_weights), strict=True)
         losses = [
-            tf.reduce_sum(each * weights) / weights.sum() for each, weights in heads if each is not None
+            tf.reduce_sum(each * weights) / tf.reduce_sum(weights)
+            for each, weights in heads
+            if each is not None
         ]
         total = sum(losses)
     gradients = tape.gradient(total, variables)
-    return losses, {name: tf.convert_to_tensor(gradient).numpy() for name, gradient in gradients.items()}
+    return losses, {name: tf.convert_to_tensor(gradient) for name, gradient in gradients.items()}

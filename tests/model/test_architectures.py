@@ -104,11 +104,25 @@ def test_options_change_nothing(config, change):
     ("compute", "stored", "tolerance"),
     [(tf.float16, tf.float32, 0.02), (tf.float16, tf.float16, 0.02), (tf.bfloat16, tf.float32, 0.15)],
 )
-def test_half_precision_is_close_to_float32(config, compute, stored, tolerance, request):
+@pytest.mark.parametrize("tensor_cores", [False, True])
+def test_half_precision_is_close_to_float32(config, compute, stored, tolerance, tensor_cores, request):
     expected = plain_result(config)
     request.getfixturevalue("small_chunks")
-    half = PretrainingModel(config, ModelOptions(compute, stored, tensor_cores=False))
+    half = PretrainingModel(config, ModelOptions(compute, stored, tensor_cores=tensor_cores))
     assert_same(losses_and_gradients(half, PACKED), expected, tolerance)
+
+
+def test_the_step_of_a_gpu_is_right_when_compiled_from_a_trace_for_any_size():
+    config = dataclasses.replace(MODERN[1], attention_probs_dropout_prob=0.2)
+    expected = losses_and_gradients(PretrainingModel(config, PLAIN), PACKED, dropout_key(1))
+    model = PretrainingModel(config, ModelOptions(tf.float16, tensor_cores=True))
+    spec = tf.nest.map_structure(lambda part: tf.TensorSpec([None, *part.shape[1:]], part.dtype), PACKED)
+
+    @tf.function(input_signature=[spec, tf.TensorSpec([2], tf.uint32)], jit_compile=True, autograph=False)
+    def step(batch, key):
+        return losses_and_gradients(model, batch, key)
+
+    assert_same(step(PACKED, dropout_key(1)), expected, 0.02)
 
 
 def test_no_tensor_grows_with_the_square_of_the_length():

@@ -89,15 +89,23 @@ def stand_in_for_cudnn(monkeypatch, fault=None):
     monkeypatch.setattr(cudnn, "_call", call)
 
 
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """The stand-in needs no XLA, whose compilations would take most of these tests' time."""
+    monkeypatch.setattr(cudnn, "_require_static_shapes", lambda *_: None)
+    tf.config.run_functions_eagerly(True)
+    yield
+    tf.config.run_functions_eagerly(False)
+
+
 def test_the_check_passes_a_right_kernel_in_rows_and_in_blocks(monkeypatch):
     stand_in_for_cudnn(monkeypatch)
     compare_with_plain(CONFIG, FUSED, 72)
 
 
 @pytest.mark.parametrize("architecture", ["modernbert", "roberta"])
-def test_a_packed_model_gives_the_plain_losses_and_gradients(monkeypatch, architecture):
+def test_a_packed_model_gives_the_plain_losses_and_gradients(monkeypatch, uncompiled, architecture):
     stand_in_for_cudnn(monkeypatch)
-    monkeypatch.setattr(cudnn, "_require_static_shapes", lambda *_: None)  # Compiling would take long.
     fused = PretrainingModel(CONFIGS[architecture], dataclasses.replace(FUSED, compute_dtype=tf.float32))
     assert_same(losses_and_gradients(fused, PACKED), plain_result(CONFIGS[architecture]))
 
@@ -105,7 +113,7 @@ def test_a_packed_model_gives_the_plain_losses_and_gradients(monkeypatch, archit
 @pytest.mark.parametrize(
     ("fault", "what"), [("no mask", "global attention"), ("gradient", "the gradient of")]
 )
-def test_the_check_fails_a_wrong_kernel(monkeypatch, fault, what):
+def test_the_check_fails_a_wrong_kernel(monkeypatch, uncompiled, fault, what):
     stand_in_for_cudnn(monkeypatch, fault)
     with pytest.raises(UserError, match=f"failed its check: {what}"):
         compare_with_plain(CONFIG, FUSED, 24)

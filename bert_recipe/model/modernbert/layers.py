@@ -10,7 +10,7 @@ from bert_recipe.data.batch import Batch, Grid
 from bert_recipe.model import ops
 from bert_recipe.model.attention import Attention
 from bert_recipe.model.dropout import Key, dropout
-from bert_recipe.model.layers import Dense, Layer, LayerNorm, ModelOptions
+from bert_recipe.model.layers import Dense, Layer, LayerNorm, ModelOptions, side_by_side
 from bert_recipe.model.modernbert.config import ModernBertConfig
 from bert_recipe.model.transformer import Encoder
 
@@ -43,7 +43,11 @@ class FeedForward(Layer):
 
     def __call__(self, states: tf.Tensor, key: Key) -> tf.Tensor:
         normalized = self.norm(states, _sum_scale(self.options))
-        gated = ops.activate_gated(self.input(normalized), self.gate(normalized), self.config.hidden_act)
+        if self.options.tensor_cores:
+            values, gates = tf.split(ops.stored(side_by_side([self.input, self.gate], normalized)), 2, 1)
+        else:
+            values, gates = self.input(normalized), self.gate(normalized)
+        gated = ops.activate_gated(values, gates, self.config.hidden_act)
         return self.output(dropout(gated, self.config.hidden_dropout_prob, key, self.scope))
 
 
