@@ -40,6 +40,12 @@ _EXIT_WITHOUT_TRACEBACK = """
         raise SystemExit(str(error).strip())
 """
 
+_WRITE_OR_DISCARD = """try:
+            dst_stream.write(text)
+            dst_stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), dst_stream.fileno())"""
+
 _EVERY_BUILD = (
     # The XLA allreduce needs a header that TensorFlow's wheel lacks. Our collectives run outside XLA.
     Patch("horovod/tensorflow/CMakeLists.txt", r"^.*xla_mpi_ops\.cc.*$", ""),
@@ -64,6 +70,12 @@ _EVERY_BUILD = (
     Patch("horovod/runner/gloo_run.py", r"(?<=pwd=)os\.getcwd\(\)", "quote(os.getcwd())"),
     # After a rank fails, horovodrun's own traceback would bury that rank's message.
     Patch("horovod/runner/launch.py", r"^    _run\(args\)$", _EXIT_WITHOUT_TRACEBACK),
+    # A closed pipe or terminal would end the thread that reads a rank's output, and the rank would block.
+    Patch(
+        "horovod/runner/common/util/safe_shell_exec.py",
+        r"dst_stream\.write\(text\)\n +dst_stream\.flush\(\)",
+        _WRITE_OR_DISCARD,
+    ),
     # Nothing in this module is used, and some linkers would record its path at the time of the build.
     Patch("cmake/Modules/FindTensorflow.cmake", r' \S+/_pywrap_tensorflow_internal\.so(?=")', ""),
     Patch("CMakeLists.txt", r"(?<=^project\(horovod CXX\))$", _RELOCATABLE),
