@@ -47,7 +47,8 @@ def _environment(name: str, base: str, requirements: Sequence[str], pinned: bool
     folder = _PEERS / name
     python, receipt = folder / "bin" / "python", folder / "installed.txt"
     wanted = "\n".join([os.path.realpath(base), *requirements, _CONSTRAINTS.read_text() if pinned else ""])
-    install = [str(python), "-I", "-m", "pip", "install", "--quiet", *requirements]
+    # Few of these modules are ever imported, so compiling them all would waste minutes.
+    install = [str(python), "-I", "-m", "pip", "install", "--quiet", "--no-compile", *requirements]
     if pinned:
         install.append(f"--constraint={_CONSTRAINTS}")
     _PEERS.mkdir(exist_ok=True)

@@ -39,7 +39,8 @@ install_once() {
   checksum=$({ pwd && cat pyproject.toml constraints.txt; } | cksum)
   [[ -f $stamp && $(<"$stamp") == "$checksum" ]] && return
   say "Installing the $2 dependencies."
-  "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check -c constraints.txt -e "$requirement"
+  "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check -c constraints.txt "${@:3}" \
+    -e "$requirement"
   echo "$checksum" >"$stamp"
 }
 
@@ -51,7 +52,7 @@ for extra in "${extras[@]}"; do
     # PyTorch brings an NCCL that would overwrite TensorFlow's.
     "$VENV/bin/python" -m benchmarks.peer_environments >/dev/null
   else
-    install_once ".[$extra]" "$extra"
+    install_once ".[$extra]" "$extra" --no-compile # Few of their modules are ever imported.
   fi
 done
 # The path is relative because pip splits this variable at spaces.

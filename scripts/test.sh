@@ -27,6 +27,7 @@ if [[ -n ${BERT_RECIPE_TEST_DATA:-} ]]; then
   BERT_RECIPE_TEST_DATA=$(realpath -- "$BERT_RECIPE_TEST_DATA")
 fi
 cd "$REPO"
+unset PYTHONDONTWRITEBYTECODE # The tests start hundreds of processes, and each would compile every module.
 if [[ $extras == *peers ]] && ! is_dry_run; then
   # Some tests load PyTorch and TensorFlow into one process. Both environments follow constraints.txt.
   PYTHONPATH=$(python -m benchmarks.peer_environments)${PYTHONPATH:+:$PYTHONPATH}
