@@ -9,7 +9,6 @@ examples, with 20 predictions per 128 tokens.
 
 import argparse
 import contextlib
-import dataclasses
 import functools
 import os
 import re
@@ -54,7 +53,7 @@ def seeded_examples(config: ModelConfig, length: int, tokens: int) -> list[Examp
 
 
 def build_trainer(
-    config: ModelConfig, examples: Sequence[Example], flags: Sequence[str], attention: Any = "plain"
+    config: ModelConfig, examples: Sequence[Example], flags: Sequence[str]
 ) -> tuple[TrainOp, tuple[Any, ...]]:
     """The train op that `run_pretraining.py FLAGS` builds, and what it passes to `accumulate` for `examples`.
 
@@ -64,18 +63,19 @@ def build_trainer(
     from bert_recipe.data.packing import Packer
     from bert_recipe.distributed.world import World
     from bert_recipe.tasks.pretraining import Pretraining
+    from bert_recipe.training.assembly import build_train_op, model_options
     from bert_recipe.training.plan import Plan
-    from bert_recipe.training.run import build_train_op, model_options
 
     # Naming a model keeps the demo's defaults out. The file is not read.
     training = PretrainConfig.from_flags(
         [*flags, "--bert_config_file=base", f"--train_batch_size={len(examples)}"]
     )
-    task = Pretraining(
-        mock.Mock(model=config, next_sentence=config.has_next_sentence, frequencies=None)
-    )  # It opens no data.
-    options = dataclasses.replace(model_options(training), attention=attention)
-    if attention == "cudnn":
+    no_data = mock.Mock(
+        model=config, next_sentence=config.has_next_sentence, frequencies=None, neighbour_init=False
+    )
+    task = Pretraining(no_data)
+    options = model_options(training)
+    if options.attention == "cudnn":
         refuse_model(config, options.compute_dtype)
     task.model = task.build_model(options)
     train_op = build_train_op(task, training, Plan.make(training, 1, len(examples)), World())
@@ -99,13 +99,12 @@ class Trainer:
         flags: Sequence[str],
         *,
         on_gpu: bool = True,
-        attention: str = "plain",
     ) -> None:
         self.variables: dict[str, tf.Variable] = {}
         # The trainer chooses its products and the grouping of its update by whether it sees a GPU.
         devices = mock.patch.object(tf.config, "get_visible_devices", return_value=["GPU"] if on_gpu else [])
         with devices, tf.variable_creator_scope(self._record):
-            self.train_op, self.inputs = build_trainer(config, examples, flags, attention)
+            self.train_op, self.inputs = build_trainer(config, examples, flags)
         self.weight_names = [parameter.path for parameter in self.train_op.parameters]
 
     def step(self) -> Program:
@@ -188,8 +187,8 @@ def main() -> None:
     try:
         config = read_config(options.bert_config_file)
         examples = seeded_examples(config, options.max_seq_length, options.tokens)
-        flags = [*options.flags, f"--optimizer_type={options.optimizer_type}"]
-        trainer = Trainer(config, examples, flags, attention=options.attention)
+        chosen = f"--optimizer_type={options.optimizer_type}", f"--attention={options.attention}"
+        trainer = Trainer(config, examples, [*options.flags, *chosen])
         options.output.parent.mkdir(parents=True, exist_ok=True)
         options.output.write_text((trainer.update() if options.update else trainer.step()).text)
     except (UserError, OSError) as error:

@@ -4,6 +4,7 @@ Under a launcher, every rank calls the same training function with the same conf
 """
 
 import contextlib
+import functools
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
@@ -15,9 +16,10 @@ from bert_recipe.data.store import TokenStore, find_store
 from bert_recipe.data.vocabulary import MASK
 from bert_recipe.errors import UserError
 from bert_recipe.tasks import configs, inputs
-from bert_recipe.training import runtime
+from bert_recipe.training import process
 from bert_recipe.training.callbacks import Callbacks, Result
 from bert_recipe.training.config import TrainConfig
+from bert_recipe.training.runtime import Runtime
 from bert_recipe.training.task import Task
 
 if TYPE_CHECKING:
@@ -29,8 +31,8 @@ if TYPE_CHECKING:
 def train(task: Task, config: TrainConfig, callbacks: Iterable[Callbacks] = ()) -> Result:
     """Trains and evaluates a task of your own, or resumes its run."""
     config = config.with_work_settled(can_evaluate=type(task).evaluate is not Task.evaluate)
-    with runtime.start(config) as started:
-        return _run(task, config, started, callbacks)
+    callbacks = list(callbacks)
+    return process.perform(config, lambda started: _run(task, config, started, callbacks))
 
 
 def pretrain(config: configs.PretrainConfig, callbacks: Iterable[Callbacks] = ()) -> Result:
@@ -38,12 +40,23 @@ def pretrain(config: configs.PretrainConfig, callbacks: Iterable[Callbacks] = ()
     is_unplaced_demo = config.is_demo and not config.output_dir
     config = config.replace(output_dir=inputs.DEMO_RESULTS) if is_unplaced_demo else config
     config, sources = inputs.find_pretraining_data(config)
-    with runtime.start(config) as started, contextlib.ExitStack() as stack:
-        from bert_recipe.tasks import demo, origin, pretraining, pretraining_data
+    work = functools.partial(_pretrain, config, sources, is_unplaced_demo, list(callbacks))
+    return process.perform(config, work)
 
-        if is_unplaced_demo and not config.dry_run:
-            config = config.replace(output_dir=started.world.on_chief(demo.fresh_folder))
-            started.watch_for_stop_file(config.folder)
+
+def _pretrain(
+    config: configs.PretrainConfig,
+    sources: inputs.Sources,
+    is_unplaced_demo: bool,
+    callbacks: list[Callbacks],
+    started: Runtime,
+) -> Result:
+    from bert_recipe.tasks import demo, origin, pretraining, pretraining_data
+
+    if is_unplaced_demo and not config.dry_run:
+        config = config.replace(output_dir=started.world.on_chief(demo.fresh_folder))
+        started.watch_for_stop_file(config.folder)
+    with contextlib.ExitStack() as stack:
         if config.is_demo:
             sources = stack.enter_context(demo.data(config, started.world))
             model, tokenizer = demo.model(config), None
@@ -59,7 +72,9 @@ def pretrain(config: configs.PretrainConfig, callbacks: Iterable[Callbacks] = ()
 def fine_tune(config: configs.FineTuneConfig, callbacks: Iterable[Callbacks] = ()) -> Result:
     """Trains, evaluates or predicts, for a `ClassifyConfig`, a `SquadConfig` or a `NerConfig`."""
     settled, paths = inputs.find_labelled_files(config)
-    with runtime.start(settled) as started:
+    callbacks = list(callbacks)
+
+    def work(started: Runtime, settled: configs.FineTuneConfig = settled) -> Result:
         from bert_recipe.tasks import classification, origin, question_answering, tagging
 
         start = origin.find_start(settled, started.world)
@@ -74,6 +89,8 @@ def fine_tune(config: configs.FineTuneConfig, callbacks: Iterable[Callbacks] = (
                 task = question_answering.QuestionAnswering(start, settled, paths, bool(config.do_eval))
                 settled = settled.replace(do_eval=task.evaluates_last)
         return _run(task, settled, started, callbacks)
+
+    return process.perform(settled, work)
 
 
 def create_pretraining_data(config: RecordsConfig) -> Mapping[str, SplitSummary]:
@@ -135,7 +152,7 @@ def fill_mask(config: configs.FillMaskConfig) -> list[list[list["Candidate"]]]:
     return [fill(model, sentence, config.top_k) for sentence in config.sentences]
 
 
-def _run(task: Task, config: TrainConfig, started: runtime.Runtime, callbacks: Iterable[Callbacks]) -> Result:
+def _run(task: Task, config: TrainConfig, started: Runtime, callbacks: Iterable[Callbacks]) -> Result:
     from bert_recipe.training.trainer import run_task
 
     return run_task(task, config, started, callbacks)

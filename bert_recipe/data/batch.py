@@ -175,6 +175,12 @@ class Packer:
             example_weights=_padded(np.ones(len(chosen)), shape.examples, np.float32),
         )
 
+    def blanks(self, example: Example) -> list[Batch]:
+        """A weightless micro-batch of each shape."""
+        (group,) = self.group([example])
+        alone = (dataclasses.replace(self, shapes=(shape,)) for shape in self.shapes)
+        return [weightless(packer.assemble([example], group)) for packer in alone]
+
     def batches(self, examples: Sequence[Example]) -> Iterator[Batch]:
         return (self.assemble(examples, group) for group in self.group(examples))
 

@@ -36,6 +36,8 @@ LABEL = "next_sentence_labels"  # Records for masked tokens alone lack it.
 FEATURES = (*TOKEN_FEATURES, *PREDICTION_FEATURES)
 _MODEL_GARDEN_NAMES = {"input_word_ids": "input_ids", "input_type_ids": "segment_ids"}
 _RECORDS_PER_BLOCK = 64
+# One pool of the training order, each of whose blocks may overlap two of a file's.
+_CACHED_BLOCKS = 2 * order.BLOCKS_PER_POOL
 _INDEX_FOLDER = "index-v1"  # In the cache, since the records' own folder may be read-only.
 _UNPACKED_FOLDER = "unpacked-v1"
 _COMPANION_NAME = re.compile(
@@ -147,8 +149,7 @@ class RecordSet:
             logger.warning("%s is empty.", path)
         self.fingerprint = hashlib.sha256("".join(i.digest for i in indexes).encode()).hexdigest()[:16]
         self._offsets = [np.array(index.block_offsets, np.int64) for index in indexes]
-        # The cache holds one pool of the training order, each of whose blocks may overlap two of a file's.
-        self._block = functools.lru_cache(2 * order.BLOCKS_PER_POOL)(self._read_block)
+        self._block = functools.lru_cache(_CACHED_BLOCKS)(self._read_block)
         self._unpacked_copy = functools.cache(_unpacked_copy)
 
     def __len__(self) -> int:

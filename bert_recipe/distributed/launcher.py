@@ -32,3 +32,8 @@ def placement() -> Placement | None:
 def available_cores() -> int:
     """Those that the launcher or the scheduler has left to this process."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def is_elastic() -> bool:
+    """Whether horovodrun may add and remove ranks while the job runs."""
+    return os.environ.get("HOROVOD_ELASTIC") == "1"

@@ -8,12 +8,22 @@ import threading
 from collections.abc import Iterator
 
 _STANDARD_ERROR = 2  # By number, because a progress bar replaces `sys.stderr`.
-_heard = threading.Event()
+_heard, _waiting = threading.Event(), threading.Event()
 
 
 def beat() -> None:
     """Reports progress from within one long call, such as a download. Other progress is seen unaided."""
     _heard.set()
+
+
+@contextlib.contextmanager
+def waiting_for_others() -> Iterator[None]:
+    """For a wait on another rank's long work, such as a download. That rank's own watchdog judges it."""
+    _waiting.set()
+    try:
+        yield
+    finally:
+        _waiting.clear()
 
 
 @contextlib.contextmanager
@@ -45,7 +55,8 @@ def _watch(thread: int, limit_seconds: float, rank: int, dismissed: threading.Ev
             return
         frame = sys._current_frames()[thread]  # Each call has a frame of its own.
         place = frame, frame.f_lasti
-        idle_seconds = idle_seconds + 1 if place == last_place and not _heard.is_set() else 0
+        is_idle = place == last_place and not (_heard.is_set() or _waiting.is_set())
+        idle_seconds = idle_seconds + 1 if is_idle else 0
         last_place = place
         _heard.clear()
     faulthandler.dump_traceback(_STANDARD_ERROR)

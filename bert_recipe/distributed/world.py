@@ -13,12 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from bert_recipe.distributed import launcher
+from bert_recipe.distributed import launcher, watchdog
 from bert_recipe.errors import SharedError, UserError
 
 __all__ = ["World"]
 
 Tensor = Any
+
+_FUSION, _CYCLE = "HOROVOD_FUSION_THRESHOLD", "HOROVOD_CYCLE_TIME"
 
 
 class World:
@@ -37,6 +39,20 @@ class World:
 
     def sum(self, tensor: Tensor, name: str) -> Tensor:
         return self._allreduce(tensor, "Sum", name)
+
+    def sum_bfloat16(self, values: Tensor, name: str) -> Tensor:
+        """The sum of a vector in a type that Horovod lacks, for the traffic of a ring allreduce.
+
+        Each rank gets one slice of every rank's bits, adds them up in float32, and rounds once.
+        """
+        import tensorflow as tf
+
+        count = values.shape[0]
+        bits = tf.bitcast(tf.pad(values, [[0, -count % self.size]]), tf.float16)
+        slices = self.hvd.alltoall(bits, name=f"{name}_slices", ignore_name_scope=True)
+        slices = tf.reshape(tf.bitcast(slices, tf.bfloat16), [self.size, -1])
+        total = tf.cast(tf.reduce_sum(tf.cast(slices, tf.float32), 0), tf.bfloat16)
+        return tf.bitcast(self.concatenate(tf.bitcast(total, tf.float16), name), tf.bfloat16)[:count]
 
     def minimum(self, tensor: Tensor, name: str) -> Tensor:
         return self._allreduce(tensor, "Min", name)
@@ -63,8 +79,8 @@ class World:
 
     def gather_json(self, value: Any) -> list[Any]:
         """Each rank's value, in rank order."""
-        line = np.frombuffer(json.dumps(value).encode() + b"\n", np.uint8)
-        return [json.loads(text) for text in self.gather(line).tobytes().splitlines()]
+        item = np.frombuffer(json.dumps(value).encode() + b",", np.uint8)
+        return json.loads(b"[%b]" % self.gather(item).tobytes()[:-1])
 
     def on_chief(self, action: Callable[[], Any]) -> Any:
         """Runs `action` on rank 0. Every rank gets its JSON result, or raises its `UserError`."""
@@ -73,7 +89,8 @@ class World:
             result = action() if self.is_chief else None
         except UserError as error:
             message = str(error)
-        result, message = self.gather_json([result, message])[0]
+        with contextlib.nullcontext() if self.is_chief else watchdog.waiting_for_others():
+            result, message = self.gather_json([result, message])[0]
         raise_first([message])
         return result
 
@@ -85,7 +102,9 @@ class World:
             yield
         except UserError as error:
             message = str(error)
-        raise_first(self.gather_json(message))
+        with watchdog.waiting_for_others():
+            messages = self.gather_json(message)
+        raise_first(messages)
 
     def _allreduce(self, tensor: Tensor, operation: str, name: str) -> Tensor:
         if self.size == 1:
@@ -109,11 +128,16 @@ def lost_contact(message: str) -> str | None:
     return found[0].strip() if found and "Horovod" in message else None
 
 
-def horovod_environment(stall_timeout_secs: float) -> dict[str, str]:
+def horovod_environment(stall_timeout_secs: float, *, on_cpu: bool = False) -> dict[str, str]:
     """Our defaults for the variables that Horovod reads as it starts."""
-    return {
-        # Fusion depends on timing, which changes the order of a sum from run to run.
-        "HOROVOD_FUSION_THRESHOLD": "0",
+    # Fusion depends on timing, which changes the order of a sum from run to run.
+    # Polling every millisecond takes a tenth of a core.
+    tuning = {_FUSION: "0"} | ({_CYCLE: "5"} if on_cpu else {})
+    if launcher.is_elastic():  # With both set, Horovod crashes when the ranks meet anew.
+        if _FUSION in os.environ and _CYCLE in os.environ:
+            raise UserError(f"An elastic Horovod cannot take both {_FUSION} and {_CYCLE}. Drop one.")
+        tuning = {_CYCLE: "5"} if on_cpu and _FUSION not in os.environ else {}
+    return tuning | {
         "HOROVOD_STALL_CHECK_TIME_SECONDS": str(max(1, round(stall_timeout_secs / 4))),
         "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": str(max(1, round(stall_timeout_secs))),
         # This also bounds how much later than the others a rank may start.
@@ -133,7 +157,7 @@ def join(stall_timeout_secs: float, *, horovod: bool | None = None, **init_optio
         os.environ.setdefault(name, value)
     hvd = import_horovod()
     hvd.init(**init_options)
-    if placement and hvd.size() != placement.size:
+    if placement and hvd.size() != placement.size and not launcher.is_elastic():
         raise UserError(
             f"{placement.launcher} started {placement.size} ranks, but Horovod sees {hvd.size()}. "
             "Launch with horovodrun, or build it with MPI: bert-recipe install-horovod --mpi"

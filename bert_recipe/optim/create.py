@@ -16,7 +16,7 @@ from bert_recipe.optim.muon import MuonOptimizer
 from bert_recipe.optim.rule import LearningRate, Rule, as_tf_variable
 from bert_recipe.optim.train_op import TrainOp, UpdateOptions
 
-WIRE_DTYPES = ("float16", "float32", "float64")
+WIRE_DTYPES = ("float16", "bfloat16", "float32", "float64")
 _RULES = {"muon": MuonOptimizer, "lamb": LAMBOptimizer, "adam": AdamWeightDecayOptimizer}
 
 
@@ -46,6 +46,7 @@ def create_optimizer(
     aggregate_num: int | None = None,
     replicated: bool = True,
     jit_compile: bool | None = None,
+    skip_spikes: bool = False,
     **rule_options: Any,
 ) -> Any:
     """Builds an optimizer. `global_step` advances only when all ranks agree that the gradients are finite.
@@ -76,6 +77,7 @@ def create_optimizer(
         aggregate_num: The most tensors that one fused program updates. By default all.
         replicated: False if each rank holds other variables. Only the norm and the vote are then shared.
         jit_compile: True compiles the loss with XLA, as well as the update. False compiles neither.
+        skip_spikes: Also skip an update whose gradient norm is far above those of the last 128.
         **rule_options: Passed to the rule, such as `beta_2` and `weight_decay_rate`.
 
     Returns:
@@ -111,6 +113,7 @@ def create_optimizer(
         aggregate_num=aggregate_num,
         replicated=replicated,
         jit_compile=jit_compile,
+        skip_spikes=skip_spikes,
     )
     if scaled:
         loss_scale = DynamicLossScale(

@@ -56,16 +56,21 @@ class DynamicLossScale(tf.Module):
     def shrink(self) -> None:
         self.scale.assign(self._shrunk())
 
-    def update(self, finite: tf.Tensor | bool) -> None:
-        """Takes note of whether an update's gradients were finite."""
+    def after(self, finite: tf.Tensor | bool) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """The scale, the good updates and the overflows as `update` would leave them."""
         zero = tf.zeros((), tf.int64)
         good_updates = tf.where(finite, self.good_updates + 1, zero)
         overflows = tf.where(finite, self.overflows, self.overflows + 1)
         grow, shrink = good_updates >= self.increment_period, overflows >= self.overflows_to_shrink
         grown = tf.minimum(self.scale * self.multiplier, _CEILING)
-        self.scale.assign(tf.where(grow, grown, tf.where(shrink, self._shrunk(), self.scale)))
-        self.good_updates.assign(tf.where(grow, zero, good_updates))
-        self.overflows.assign(tf.where(grow | shrink, zero, overflows))
+        scale = tf.where(grow, grown, tf.where(shrink, self._shrunk(), self.scale))
+        return scale, tf.where(grow, zero, good_updates), tf.where(grow | shrink, zero, overflows)
+
+    def update(self, finite: tf.Tensor | bool) -> None:
+        """Takes note of whether an update's gradients were finite."""
+        variables = self.scale, self.good_updates, self.overflows
+        for variable, value in zip(variables, self.after(finite), strict=True):
+            variable.assign(value)
 
     def _shrunk(self) -> tf.Tensor:
         return tf.maximum(self.scale / self.multiplier, self.floor)

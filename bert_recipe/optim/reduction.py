@@ -25,7 +25,11 @@ def plan_buckets(sizes: Sequence[int], limit: int = BUCKET_VALUES) -> list[list[
 
 
 class GradientSum:
-    """Callers divide beforehand, so the sum of the ranks' shares is no larger than the largest gradient."""
+    """Callers divide beforehand, so the sum of the ranks' shares is no larger than the largest gradient.
+
+    A bucket is packed while the one before it is on the wire, and is unpacked straight into its totals. So
+    at most two buckets exist at a time, and never a copy of all gradients.
+    """
 
     def __init__(
         self, world: World, wire_dtype: tf.DType, *, loss_is_scaled: bool, jit_compile: bool
@@ -33,35 +37,60 @@ class GradientSum:
         self._world = world
         self._wire_dtype = wire_dtype
         self._needs_own_scale = wire_dtype == tf.float16 and not loss_is_scaled
-        self._pack = tf.function(self._to_buckets, jit_compile=jit_compile, autograph=False)
+        self._pack, self._unpack = (
+            tf.function(body, jit_compile=jit_compile, autograph=False) for body in (self._to_bucket, _spread)
+        )
 
-    def __call__(self, gradients: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        scale = self._fit_to_float16(gradients) if self._needs_own_scale else None
-        plan = plan_buckets([gradient.shape.num_elements() for gradient in gradients])
+    def in_place(self, totals: Sequence[tf.Variable]) -> None:
+        self._reduce(totals, totals, tf.ones(()), tf.ones(()), adds=False)
+
+    def add_to(
+        self, totals: Sequence[tf.Variable], gradients: Sequence[tf.Tensor], before: tf.Tensor, after: float
+    ) -> None:
+        """The gradients are multiplied by `before` for the wire, and their sums by `after`."""
+        self._reduce(totals, gradients, before, tf.constant(after), adds=True)
+
+    def _reduce(
+        self,
+        totals: Sequence[tf.Variable],
+        gradients: Sequence[tf.Tensor],
+        before: tf.Tensor,
+        after: tf.Tensor,
+        *,
+        adds: bool,
+    ) -> None:
+        if self._needs_own_scale:
+            scale = self._fit_to_float16(gradients, before)
+            before, after = before * scale, after / scale
+        total = self._world.sum_bfloat16 if self._wire_dtype == tf.bfloat16 else self._world.sum
         summed: list[tf.Tensor] = []
-        previous: list[tf.Tensor] = []
-        for number, (members, bucket) in enumerate(zip(plan, self._pack(gradients, scale), strict=True)):
+        unpacked: list[tf.Tensor] = []
+        for number, members in enumerate(plan_buckets([one.shape.num_elements() for one in totals])):
+            with tf.control_dependencies(unpacked[-2:-1]):
+                bucket = self._pack([gradients[index] for index in members], before)
             # One at a time: Horovod fuses whatever happens to be ready, which reorders the additions.
-            with tf.control_dependencies(previous):
-                previous = [self._world.sum(bucket, f"gradients_{number}")]
-            pieces = tf.split(previous[0], [gradients[index].shape.num_elements() for index in members])
-            for index, piece in zip(members, pieces, strict=True):
-                piece = tf.cast(tf.reshape(piece, gradients[index].shape), gradients[index].dtype)
-                summed.append(piece if scale is None else piece / tf.cast(scale, piece.dtype))
-        return summed
+            with tf.control_dependencies(summed[-1:]):
+                summed.append(total(bucket, f"gradients_{number}"))
+            unpacked.append(self._unpack([totals[index] for index in members], summed[-1], after, adds))
 
-    def _to_buckets(self, gradients: Sequence[tf.Tensor], scale: tf.Tensor | None) -> list[tf.Tensor]:
-        if scale is not None:
-            gradients = [gradient * tf.cast(scale, gradient.dtype) for gradient in gradients]
-        flat = [tf.cast(tf.reshape(gradient, [-1]), self._wire_dtype) for gradient in gradients]
-        plan = plan_buckets([values.shape[0] for values in flat])
-        return [tf.concat([flat[index] for index in members], 0) for members in plan]
+    def _to_bucket(self, gradients: Sequence[tf.Tensor], factor: tf.Tensor) -> tf.Tensor:
+        scaled = (tf.reshape(one * tf.cast(factor, one.dtype), [-1]) for one in gradients)
+        return tf.concat([tf.cast(values, self._wire_dtype) for values in scaled], 0)
 
-    def _fit_to_float16(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
+    def _fit_to_float16(self, gradients: Sequence[tf.Tensor], factor: tf.Tensor) -> tf.Tensor:
         """Without a loss scale, the power of two that brings the largest possible sum just within range."""
         largest = tf.reduce_max(
             [tf.cast(tf.reduce_max(tf.abs(gradient)), tf.float32) for gradient in gradients]
         )
-        bound = self._world.maximum(largest, "largest_gradient") * self._world.size
+        bound = self._world.maximum(largest * tf.abs(factor), "largest_gradient") * self._world.size
         exponent = tf.math.ceil(tf.math.log(bound) / tf.math.log(2.0))
         return 2.0 ** tf.minimum(_FLOAT16_SAFE_EXPONENT - exponent, 100.0)
+
+
+def _spread(totals: Sequence[tf.Variable], bucket: tf.Tensor, factor: tf.Tensor, adds: bool) -> tf.Tensor:
+    """Returns a token, for what must wait until the bucket is free."""
+    pieces = tf.split(bucket, [total.shape.num_elements() for total in totals])
+    for total, piece in zip(totals, pieces, strict=True):
+        values = tf.cast(tf.reshape(piece, total.shape), total.dtype) * tf.cast(factor, total.dtype)
+        (total.assign_add if adds else total.assign)(values, read_value=False)
+    return tf.identity(factor)

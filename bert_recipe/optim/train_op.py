@@ -10,8 +10,9 @@ from bert_recipe.distributed.world import World
 from bert_recipe.errors import UserError
 from bert_recipe.optim.loss_scale import DynamicLossScale
 from bert_recipe.optim.reduction import GradientSum
-from bert_recipe.optim.rule import Parameter, Rule
-from bert_recipe.optim.window import FusedPasses, Gradients, Window, times
+from bert_recipe.optim.rule import Parameter, Rule, Scalars
+from bert_recipe.optim.spikes import SpikeGuard
+from bert_recipe.optim.window import FusedPasses, Gradients, Window
 
 
 class StepResult(NamedTuple):
@@ -24,6 +25,19 @@ class UpdateResult(NamedTuple):
     updated: tf.Tensor
     grad_norm: tf.Tensor  # Unscaled, and before clipping by it.
     learning_rate: tf.Tensor
+
+
+class Findings(NamedTuple):
+    """What a rank finds in a window's gradients, once they are summed over the ranks."""
+
+    # The verdict, then a 1 for each parameter without a gradient. The minimum over the ranks decides.
+    ballot: tf.Tensor
+    grad_norm: tf.Tensor
+    scalars: Scalars
+
+
+# Verdicts, from the worst.
+NOT_FINITE, SPIKE, SOUND = range(3)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +53,7 @@ class UpdateOptions:
     aggregate_num: int | None
     replicated: bool
     jit_compile: bool | None
+    skip_spikes: bool = False
 
 
 def _function(body: Callable[..., Any], jit_compile: bool = False) -> Any:
@@ -66,6 +81,7 @@ class TrainOp(tf.Module):
         self.loss_scale = loss_scale
         self.global_step = global_step
         self.skipped_updates = tf.Variable(0, dtype=tf.int64, trainable=False, name="skipped_updates")
+        self.spikes = SpikeGuard() if options.skip_spikes else None
         self.wire_dtype = options.wire_dtype
         self._loss: Any = loss
         self._world = world
@@ -82,7 +98,7 @@ class TrainOp(tf.Module):
             compile_update,
             world if options.replicated else World(),
         )
-        self._window = Window(parameters, self._passes)
+        self._window = Window(parameters)
         is_scaled = loss_scale.multiplier > 1
         self._sum = GradientSum(
             world, options.wire_dtype, loss_is_scaled=is_scaled, jit_compile=compile_update
@@ -92,6 +108,7 @@ class TrainOp(tf.Module):
         self._add = _function(self._sum_and_add)
         self._close = _function(self._close_window)
         self._discard = _function(self._discard_window)
+        self.concludes_in_one_program = self._passes.is_one_program
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -124,9 +141,44 @@ class TrainOp(tf.Module):
         """Closes the window: updates if every rank finds the gradients finite, and otherwise skips."""
         return self._close()
 
-    def trace_apply(self) -> None:
-        """Builds the graph of `apply` now, and not in its first call. It changes no state."""
-        self._close.get_concrete_function()
+    def settle(self) -> Findings:
+        """The first half of `apply`, for a caller that holds the vote itself, along with other news."""
+        sums = self._window.sums
+        if self._replicas > 1 and not self.reduces_each_micro_batch:
+            self._sum.in_place(sums)
+        squared_norm = self._passes.squared_norm(sums, self._unscaling())
+        if not self._options.replicated:
+            squared_norm = self._world.sum(squared_norm, "squared_norm")
+        norm = tf.sqrt(squared_norm)
+        verdict = tf.where(self.spikes.is_spike(norm), SPIKE, SOUND) if self.spikes else SOUND
+        verdict = tf.where(tf.math.is_finite(norm), verdict, NOT_FINITE)
+        ballot = tf.concat([[verdict], tf.cast(self._window.untouched, tf.int32)], 0)
+        return Findings(ballot, norm, self.optimizer.scalars_at(tf.identity(self.global_step)))
+
+    def conclude(self, findings: Findings) -> None:
+        """The second half, given the ballot that the ranks agree on. A skip runs the same program."""
+        verdict, norm, sums = findings.ballot[0], findings.grad_norm, self._window.sums
+        clip_norm, unscaling = self._options.clip_norm, self._unscaling()
+        clipping = clip_norm / tf.maximum(norm, clip_norm) if clip_norm else tf.ones(())
+        slots = self._passes.slots(sums, unscaling, clipping)
+        # No state changes before the last collective has ended, so a lost rank leaves no update half done.
+        with tf.control_dependencies([one.prepared for one in slots if one.prepared is not None]):
+            verdict = tf.identity(verdict)
+        is_applied = tf.equal(verdict, SOUND)
+        present = is_applied & tf.equal(findings.ballot[1:], 0)
+        self._passes.update(slots, sums, unscaling, clipping, findings.scalars, present)
+        self._window.restart_count()
+        self.global_step.assign_add(tf.cast(is_applied, self.global_step.dtype))
+        self.skipped_updates.assign_add(tf.cast(~is_applied, tf.int64))
+        self.loss_scale.update(tf.not_equal(verdict, NOT_FINITE))
+        if self.spikes:
+            self.spikes.update(norm, is_applied, tf.equal(verdict, SPIKE))
+
+    def clear(self) -> None:
+        """Empties the window on this rank."""
+        for total in self._window.sums:
+            total.assign(tf.zeros(total.shape, total.dtype), read_value=False)
+        self._window.restart_count()
 
     def apply_if_due(self) -> tf.Tensor:
         due = self._window.micro_batches >= self._options.num_accumulation_steps
@@ -172,55 +224,34 @@ class TrainOp(tf.Module):
 
     def _add_locally(self, batch: Sequence[Any], weight: tf.Tensor) -> tuple[tf.Tensor, Any]:
         loss, extras, gradients, missing = self._differentiate(batch)
-        self._window.add(gradients, weight, missing)
+        self._window.add(gradients, weight)
+        self._window.count(missing)
         return loss, extras
 
     def _sum_and_add(self, gradients: Gradients, weight: tf.Tensor, missing: tf.Tensor) -> None:
         if self.reduces_each_micro_batch:
             # Only the division by ranks comes before the wire. The one by steps could underflow float16.
             steps = self._options.num_accumulation_steps
-            gradients = self._sum(times(gradients, weight * steps))
-            weight = tf.constant(1 / steps)
-        self._window.add(gradients, weight, missing)
-
-    def _settle(self) -> tuple[Gradients, tf.Tensor, tf.Tensor, tf.Tensor]:
-        """The global batch's scaled gradients, their true norm, if all are finite, and which exist."""
-        gradients = [total.read_value() for total in self._window.sums]
-        if self._replicas > 1 and not self.reduces_each_micro_batch:
-            gradients = self._sum(gradients)
-        squared_norm = self._passes.squared_norm(gradients, self._unscaling())
-        ballot = tf.cast(tf.concat([[tf.math.is_finite(squared_norm)], self._window.untouched], 0), tf.int32)
-        if self._options.replicated:
-            ballot = self._world.minimum(ballot, "vote")
+            self._sum.add_to(self._window.sums, gradients, weight * steps, 1 / steps)
         else:
-            ballot = tf.concat([self._world.minimum(ballot[:1], "vote"), ballot[1:]], 0)
-            squared_norm = self._world.sum(squared_norm, "squared_norm")
-        return gradients, tf.sqrt(squared_norm), tf.equal(ballot[0], 1), tf.equal(ballot[1:], 0)
+            self._window.add(gradients, weight)
+        self._window.count(missing)
 
     def _unscaling(self) -> tf.Tensor:
         return self._options.rescale_grad / self.loss_scale()
 
-    def _close_window(self) -> UpdateResult:
-        gradients, grad_norm, finite, present = self._settle()
-        clip_norm = self._options.clip_norm
-        clipping = clip_norm / tf.maximum(grad_norm, clip_norm) if clip_norm else tf.ones(())
-        scalars, unscaling = self.optimizer.scalars_at(tf.identity(self.global_step)), self._unscaling()
-        tf.cond(
-            finite,
-            lambda: self._passes.update(gradients, unscaling, clipping, scalars, present),
-            lambda: None,
-        )
+    def _vote(self) -> Findings:
+        findings = self.settle()
+        ballot = findings.ballot
+        if self._options.replicated:
+            return findings._replace(ballot=self._world.minimum(ballot, "vote"))
+        return findings._replace(ballot=tf.concat([self._world.minimum(ballot[:1], "vote"), ballot[1:]], 0))
 
-        self.global_step.assign_add(tf.cast(finite, self.global_step.dtype))
-        self.skipped_updates.assign_add(tf.cast(~finite, tf.int64))
-        self.loss_scale.update(finite)
-        # Once the update has let go of the sums, they can be cleared in place.
-        with tf.control_dependencies([self.parameters[-1].master.read_value()]):
-            self._window.clear()
-        return UpdateResult(finite, grad_norm, scalars.rate)
+    def _close_window(self) -> UpdateResult:
+        self.conclude(findings := self._vote())
+        return UpdateResult(tf.equal(findings.ballot[0], SOUND), findings.grad_norm, findings.scalars.rate)
 
     def _discard_window(self) -> tf.Tensor:
-        finite = self._settle()[2]
-        with tf.control_dependencies([finite]):
-            self._window.clear()
+        finite = tf.not_equal(self._vote().ballot[0], NOT_FINITE)
+        self.clear()
         return finite

@@ -17,7 +17,6 @@ _SMALLEST_COMPILED_TENSOR = 1 << 16
 class _Programs(NamedTuple):
     norm: Callable[..., tf.Tensor]
     update: Callable[..., None]
-    zero: Callable[..., None]
     prepare: Callable[..., tf.Tensor]
 
 
@@ -50,7 +49,7 @@ class FusedPasses:
         self._replicas = replicas
         self._optimizer = optimizer
         self._clip_gradient = clip_gradient
-        bodies = self._sum_squares, self._apply, _zero, self._prepare
+        bodies = self._sum_squares, self._apply, self._prepare
         compiled = _Programs(*(tf.function(body, jit_compile=True, autograph=False) for body in bodies))
         # Inlined, a function would be optimised again for each tensor.
         uninlined = tf.function(autograph=False, experimental_attributes={"_noinline": True})
@@ -63,28 +62,42 @@ class FusedPasses:
         for start in range(0, len(sizes), step):
             gains = step > 1 or sizes[start] >= _SMALLEST_COMPILED_TENSOR
             self._groups.append((slice(start, start + step), compiled if jit_compile and gains else plain))
+        self._compiles_all = [run for _, run in self._groups] == [compiled]
 
     def squared_norm(self, gradients: Gradients, unscaling: tf.Tensor) -> tf.Tensor:
         return tf.add_n([run.norm(gradients[group], unscaling) for group, run in self._groups])
 
+    @property
+    def is_one_program(self) -> bool:
+        """Whether `slots` and `update` hold no collective, and are compiled as a whole."""
+        shares_work = self._replicas.size > 1 and any(
+            map(self._optimizer.preparation_cost, self._all_slots())
+        )
+        return self._compiles_all and not shares_work
+
+    def slots(self, gradients: Gradients, unscaling: tf.Tensor, clipping: tf.Tensor) -> list[Slots]:
+        """Each weight's state, with the work that the ranks share done."""
+        slots = self._all_slots()
+        if self._replicas.size > 1:
+            return self._with_shared_work(slots, gradients, unscaling, clipping)
+        return slots
+
     def update(
         self,
-        gradients: Gradients,
+        slots: Sequence[Slots],
+        sums: Sequence[tf.Variable],
         unscaling: tf.Tensor,
         clipping: tf.Tensor,
         scalars: Scalars,
         present: tf.Tensor,
     ) -> None:
-        slots = [self._optimizer.slots(parameter) for parameter in self._optimizer.parameters]
-        if self._replicas.size > 1:
-            slots = self._with_shared_work(slots, gradients, unscaling, clipping)
+        """Applies the `sums` that are `present`, and clears all of them."""
         flags = tf.unstack(present)
         for group, run in self._groups:
-            run.update(slots[group], gradients[group], flags[group], unscaling, clipping, scalars)
+            run.update(slots[group], sums[group], flags[group], unscaling, clipping, scalars)
 
-    def zero(self, variables: Sequence[tf.Variable]) -> None:
-        for group, run in self._groups:
-            run.zero(variables[group])
+    def _all_slots(self) -> list[Slots]:
+        return [self._optimizer.slots(parameter) for parameter in self._optimizer.parameters]
 
     def _with_shared_work(
         self, slots: Sequence[Slots], gradients: Gradients, unscaling: tf.Tensor, clipping: tf.Tensor
@@ -125,39 +138,36 @@ class FusedPasses:
     def _apply(
         self,
         slots: Sequence[Slots],
-        gradients: Gradients,
+        sums: Sequence[tf.Variable],
         present: Sequence[tf.Tensor],
         unscaling: tf.Tensor,
         clipping: tf.Tensor,
         scalars: Scalars,
     ) -> None:
-        gradients = times(self._unscale(gradients, unscaling), clipping)
+        gradients = times(self._unscale(sums, unscaling), clipping)
         for one, gradient, is_present in zip(slots, gradients, present, strict=True):
             self._optimizer.update(one, gradient, scalars, is_present)
-
-
-def _zero(variables: Sequence[tf.Variable]) -> None:
-    for variable in variables:
-        variable.assign(tf.zeros(variable.shape, variable.dtype), read_value=False)
+        for total in sums:
+            total.assign(tf.zeros(total.shape, total.dtype), read_value=False)
 
 
 class Window:
     """The gradients since the last update. It is not a `tf.Module`, which keeps it out of checkpoints."""
 
-    def __init__(self, parameters: Sequence[Parameter], passes: FusedPasses) -> None:
-        self._passes = passes
+    def __init__(self, parameters: Sequence[Parameter]) -> None:
         self.sums = [zeros_like(parameter.master, f"{parameter.path}/accum") for parameter in parameters]
         self.micro_batches = tf.Variable(0, dtype=tf.int64, trainable=False, name="local_step")
         # True for a parameter that no micro-batch has given a gradient.
         self.untouched = tf.Variable(tf.ones([len(parameters)], tf.bool), trainable=False, name="untouched")
 
-    def add(self, gradients: Sequence[tf.Tensor], weight: tf.Tensor, missing: tf.Tensor) -> None:
+    def add(self, gradients: Sequence[tf.Tensor], weight: tf.Tensor) -> None:
         for total, gradient in zip(self.sums, gradients, strict=True):
             total.assign_add(tf.cast(weight, total.dtype) * gradient, read_value=False)
+
+    def count(self, missing: tf.Tensor) -> None:
         self.untouched.assign(self.untouched & missing)
         self.micro_batches.assign_add(1)
 
-    def clear(self) -> None:
-        self._passes.zero(self.sums)
+    def restart_count(self) -> None:
         self.untouched.assign(tf.ones(self.untouched.shape, tf.bool))
         self.micro_batches.assign(0)

@@ -87,6 +87,9 @@ class PretrainConfig(EncoderTrainConfig):
     frequency_bias: bool = setting(
         "Start a fresh model's output bias at a store's log frequencies.", default=False
     )
+    neighbour_init: bool = setting(
+        "Start a fresh BERT with heads that attend to the neighbouring tokens.", default=False
+    )
     data: DataSettings = DataSettings()
     # What the recipe chose, for the plan to show.
     recipe_flags: tuple[str, ...] | None = dataclasses.field(default=None, compare=False)

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from bert_recipe.data.batch import Batch
 from bert_recipe.model import ops
+from bert_recipe.model.bert.neighbours import start_at_neighbours
 from bert_recipe.model.config import ModelConfig
 from bert_recipe.model.heads import PretrainingModel
 from bert_recipe.model.layers import ModelOptions
@@ -31,6 +32,8 @@ class Pretraining(Task):
             bias = model.masked_language.bias
             logits = np.log(np.pad(frequencies, (0, bias.shape[0] - len(frequencies)), "minimum"))
             bias.assign(tf.cast(logits - logits.mean(), bias.dtype))
+        if self._data.neighbour_init:
+            start_at_neighbours(model.encoder)
         return model
 
     def losses(self, batch: Batch, dropout_key: tf.Tensor | None) -> dict[str, tf.Tensor]:

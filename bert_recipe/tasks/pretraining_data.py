@@ -19,6 +19,7 @@ from bert_recipe.data.stream import ShuffledStream, Stream
 from bert_recipe.data.tokenization import Tokenizer, load_tokenizer
 from bert_recipe.distributed.world import World
 from bert_recipe.errors import SharedError, UserError
+from bert_recipe.model.bert.config import BertFamilyConfig
 from bert_recipe.model.config import ModelConfig
 from bert_recipe.tasks.configs import PretrainConfig
 from bert_recipe.tasks.inputs import Sources
@@ -64,6 +65,9 @@ class PretrainingData:
         world: World,
     ) -> None:
         self.model, self._config, self._world = model, config, world
+        self.neighbour_init = config.neighbour_init
+        if config.neighbour_init and (config.init_checkpoint or not isinstance(model, BertFamilyConfig)):
+            raise UserError("--neighbour_init needs fresh weights with learned positions, such as BERT's.")
         self._manifests: list[Manifest] = []
         self.train: Dataset | Stream | None = None
         self.new_pieces: dict[int, list[int]] = {}  # The old ids of each piece that the weights lack.

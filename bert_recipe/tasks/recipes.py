@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from bert_recipe import files, settings
-from bert_recipe.distributed import launcher
 from bert_recipe.errors import UserError
 
 _DEFAULT_LENGTH = 128
@@ -28,9 +27,8 @@ _NEEDS = {
 
 
 def micro_batch_size(global_batch_size: int, ranks: int, length: int) -> int:
-    """The largest that divides a rank's share and is likely to fit."""
-    share = max(1, global_batch_size // ranks)
-    return max(size for size in range(1, max(1, _TOKENS_PER_MICRO_BATCH // length) + 1) if share % size == 0)
+    """A rank's share, or as much of it as is likely to fit."""
+    return max(1, min(math.ceil(global_batch_size / ranks), _TOKENS_PER_MICRO_BATCH // length))
 
 
 def modern(given: Mapping[str, Any], is_demo: bool = False) -> dict[str, Any]:
@@ -45,19 +43,25 @@ def modern(given: Mapping[str, Any], is_demo: bool = False) -> dict[str, Any]:
         for row in table["sizes"][size]:
             if given.get("num_train_tokens", chosen.get("num_train_tokens", 0)) >= row.pop("from_tokens"):
                 chosen |= row
+        if _has_learned_positions(given.get("bert_config_file")):
+            chosen |= table["fresh_bert"]
     if is_demo:
         chosen = {name: value for name, value in chosen.items() if name != "bert_config_file"} | table["demo"]
-    length, placement = given.get("max_seq_length") or _DEFAULT_LENGTH, launcher.placement()
-    ranks = placement.size if placement else 1
-    # Rounded up where the ranks would not divide it.
-    unit = ranks * given.get("train_batch_size", 1)
-    chosen["global_batch_size"] = unit * math.ceil(chosen.pop("tokens_per_update") / length / unit)
+    length = given.get("max_seq_length") or _DEFAULT_LENGTH
+    chosen["global_batch_size"] = math.ceil(chosen.pop("tokens_per_update") / length)
     batch_size = given.get("global_batch_size") or chosen["global_batch_size"]
-    chosen["train_batch_size"] = micro_batch_size(batch_size, ranks, length)
+    chosen["train_batch_size"] = micro_batch_size(batch_size, 1, length)  # The plan cuts it to a share.
 
     unwanted = [*given, *(name for flag in given for name in _SETTLED_BY.get(flag, ()))]
     unwanted += [name for name, (flag, values) in _NEEDS.items() if {**chosen, **given}[flag] not in values]
     return {name: value for name, value in chosen.items() if name not in unwanted}
+
+
+def _has_learned_positions(config_file: str | None) -> bool:
+    from bert_recipe.model.bert.config import BertFamilyConfig
+    from bert_recipe.model.config import read_config
+
+    return config_file is not None and isinstance(read_config(config_file), BertFamilyConfig)
 
 
 def _size_of(config_file: str | None, sizes: Mapping[str, Any]) -> str:

@@ -12,7 +12,7 @@ class Update:
     """What came of one global batch. `step` and `metrics` are the same on every rank."""
 
     step: int  # `global_step` afterwards.
-    applied: bool  # False if the batch was skipped, because its gradients were not finite.
+    applied: bool  # False if the batch was skipped: its gradients were not finite, or it is a spike.
     # The task's losses, then total_loss, learning_rate, grad_norm, loss_scale, skipped_updates, tokens.
     metrics: Mapping[str, float]
     batch_size: int
@@ -21,6 +21,7 @@ class Update:
     seconds_waited: float  # For input.
     request_stop: Callable[[], None]  # Called on any rank, it makes all ranks save this update and return.
     flops: float = 0.0  # What the global batch needed, forward and backward. 0 if that is not known.
+    is_spike: bool = False  # Skipped for its gradient norm, under --skip_spikes.
 
 
 class Result(NamedTuple):
@@ -34,7 +35,7 @@ class Callback:
     """Its methods are called on each rank. If one raises, the run saves, and then the error goes on."""
 
     def on_start(self, plan: Plan, step: int) -> None:
-        """Before the first update of this call."""
+        """Before the first update of this call, and again after the ranks of an elastic job change."""
 
     def on_update(self, update: Update) -> None:
         """A plain function in the list of callbacks stands for this method."""

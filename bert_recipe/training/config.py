@@ -10,6 +10,9 @@ from bert_recipe.settings import Settings, model_config, path, setting
 from bert_recipe.training.ramps import Ramp, parse_ramp
 from bert_recipe.training.watch_settings import WatchSettings
 
+LARGEST_MICRO_BATCH = 1 << 16
+LARGEST_GLOBAL_BATCH = 1 << 22
+
 
 def _scale(value: str | float) -> float:
     base, is_power, exponent = str(value).partition("**")
@@ -34,6 +37,16 @@ def whole_number(value: str | float) -> int:
     return int(float(value))
 
 
+def _micro_batch_size(value: str | int) -> int | Literal["auto"]:
+    if value == "auto":
+        return "auto"
+    if not str(value).removeprefix("-").isdecimal():
+        raise ValueError("only whole numbers will do, or auto")
+    if not 1 <= int(value) <= LARGEST_MICRO_BATCH:
+        raise ValueError("must be at least 1" if int(value) < 1 else f"must be at most {LARGEST_MICRO_BATCH}")
+    return int(value)
+
+
 def _ramp(help: str) -> Any:
     return setting(
         f"{help} The ramp's length is in updates, or a share.",
@@ -46,14 +59,20 @@ def _ramp(help: str) -> Any:
 class BatchSettings(Settings):
     """Batch."""
 
-    train_batch_size: int = setting("Examples per rank and micro-batch.", default=32, minimum=1)
+    train_batch_size: int | Literal["auto"] = setting(
+        "Examples per rank and micro-batch. With --global_batch_size, auto takes as many as fit the device.",
+        default=32,
+        parse=_micro_batch_size,
+    )
     num_accumulation_steps: int | None = setting(
         "Micro-batches per rank and update. Default: 1.", default=None, minimum=1
     )
     global_batch_size: int | None = setting(
         "Examples per update over all ranks. Sets the accumulation.", default=None, minimum=1
     )
-    eval_batch_size: int = setting("Examples per rank and evaluation batch.", default=8, minimum=1)
+    eval_batch_size: int = setting(
+        "Examples per rank and evaluation batch.", default=8, minimum=1, maximum=LARGEST_MICRO_BATCH
+    )
 
 
 class ScheduleSettings(Settings):
@@ -156,6 +175,9 @@ class OptimizerSettings(Settings):
         "The rate of Muon's matrices over the others'. Default: 1.", None
     )
     clip_norm: float = _deciding("The limit on the global gradient norm. 0 turns it off.", 1.0, minimum=0)
+    skip_spikes: bool = setting(
+        "Skip an update whose gradient norm is far above the recent ones.", default=False, on_change="warn"
+    )
     clip_gradient: float | None = _deciding("A limit on each element of the gradient.", None, minimum=0)
     rescale_grad: float = _deciding("A factor on the gradient, before any clipping.", 1.0)
     decay_power: float | None = _deciding(
@@ -219,9 +241,10 @@ class RankSettings(Settings):
     allreduce_post_accumulation: bool = setting(
         "Sum gradients once per update, not after each micro-batch.", default=True
     )
-    allreduce_dtype: Literal["float16", "float32", "float64"] | None = setting(
+    allreduce_dtype: Literal["float16", "bfloat16", "float32", "float64"] | None = setting(
         "The gradients' type on the wire. Default: float16 in either fp16 mode, else float32.", default=None
     )
+    bind_cores: bool = setting("Give each of a host's ranks cores of its own.", default=True)
     stall_timeout_secs: float = setting(
         "End the job when a rank makes no progress for this long.", default=900, minimum=1
     )
@@ -231,6 +254,13 @@ class SpeedSettings(Settings):
     """Speed and memory."""
 
     use_xla: bool = setting("Compile the step with XLA.", default=True)
+    keep_compiled_programs: bool = setting(
+        "Reuse XLA's programs in later runs, from the cache.", default=True
+    )
+    attention: Literal["plain", "cudnn"] = setting(
+        "cudnn is NVIDIA's fused kernel, for half precision without attention dropout. It is untried.",
+        default="plain",
+    )
     pack_sequences: bool = setting("Lay examples end to end, so that padding costs nothing.", default=True)
     max_batch_shapes: int = setting(
         "The most shapes of packed micro-batch. Each costs a compilation.", default=MAX_SHAPES, minimum=1
@@ -300,6 +330,9 @@ class TrainConfig(Settings):
     do_train: bool | None = setting("Train. Default: on, unless something else is asked for.", default=None)
     do_eval: bool | None = setting("Evaluate at the end. Default: on if there is data for it.", default=None)
     dry_run: bool = setting("Check the flags, data and checkpoint, print the plan, and stop.", default=False)
+    time_updates: int | None = setting(
+        "In a dry run, time this many updates, to say how long the run will take.", default=None, minimum=1
+    )
     seed: int = _deciding("Decides the initial weights, the data's order and the dropout.", 12345, minimum=0)
 
     batch: BatchSettings = BatchSettings()
@@ -333,6 +366,15 @@ class TrainConfig(Settings):
         """A copy in which `do_train` and `do_eval` are true or false, as the data at hand allows."""
         if self.folder and files.is_remote(log := self.logs.dllog_path or ""):
             raise UserError(f"--dllog_path={log} must be local. Drop it, and the log goes to --output_dir.")
+        if self.time_updates and not (self.dry_run and self.do_train is not False):
+            raise UserError("--time_updates needs a --dry_run of training.")
+        if self.batch.train_batch_size == "auto" and not (
+            self.batch.global_batch_size and self.speed.use_xla
+        ):
+            raise UserError(
+                "--train_batch_size=auto needs XLA, which knows the step's memory, and --global_batch_size, "
+                "so that the update does not depend on the device."
+            )
         self.watch.check(self.logs.eval_every_steps)
         if self.optimizer.decay_power is not None and self.schedule.schedule != "polynomial":
             raise UserError(f"--decay_power does not apply to --schedule={self.schedule.schedule}. Drop it.")

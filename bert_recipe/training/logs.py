@@ -76,6 +76,11 @@ class RunLog(Callback):
 
     def on_skip(self, update: Update) -> None:
         self._count(update)
+        if update.is_spike:
+            norm = update.metrics["grad_norm"]
+            logger.info("Skipped a batch at step %d: its gradient norm, %.3g, is a spike.", update.step, norm)
+            self._line(type="LOG", step=[], data={"global_step": update.step, "skipped_spike": norm})
+            return
         scale = f" The loss scale is now {update.metrics['loss_scale']:.0f}."
         logger.info(
             "Skipped a batch at step %d: its gradients were not finite.%s",

@@ -6,7 +6,7 @@ import math
 
 from bert_recipe.errors import UserError
 from bert_recipe.plurals import counted
-from bert_recipe.training.config import BatchSettings, TrainConfig
+from bert_recipe.training.config import LARGEST_GLOBAL_BATCH, BatchSettings, TrainConfig
 from bert_recipe.training.ramps import Ramp
 
 RAMPS = ("batch_ramp", "masking_ramp", "window_ramp")
@@ -29,16 +29,13 @@ class Plan:
 
     @classmethod
     def make(cls, config: TrainConfig, ranks: int, epoch_size: int, tokens_per_example: float = 1) -> "Plan":
-        schedule, accumulation = config.schedule, _accumulation(config.batch, ranks)
-        batch_size = ranks * config.batch.train_batch_size * accumulation
+        schedule, (batch_size, accumulation) = config.schedule, _layout(config.batch, ranks)
         if (schedule.num_train_steps, schedule.num_train_tokens, schedule.num_train_epochs) == (None,) * 3:
             schedule = schedule.replace(**config.default_length())
         if schedule.num_warmup_steps is None and schedule.warmup_proportion is None:
             schedule = schedule.replace(**config.default_warmup())
-        if (ramp := schedule.batch_ramp) and not ranks <= ramp.start <= batch_size:
-            raise UserError(
-                f"--batch_ramp={ramp} must start from {ranks}, the ranks, to the global batch, {batch_size}."
-            )
+        if (ramp := schedule.batch_ramp) and ramp.start > batch_size:
+            raise UserError(f"--batch_ramp={ramp} must start at or below the global batch, {batch_size}.")
         is_scaled = schedule.scale_learning_rate
         if is_scaled is None:
             is_scaled = config.batch.global_batch_size is None
@@ -67,6 +64,15 @@ class Plan:
         return of_length(max(1, bisect.bisect(lengths, budget, key=lambda steps: of_length(steps).examples)))
 
     @property
+    def micro_batch_size(self) -> int:
+        """Evened out, so that the last micro-batch of a share is not mostly padding."""
+        return math.ceil(self.global_batch_size / (self.ranks * self.accumulation))
+
+    def batch_sizes_from(self, batches: int) -> list[int]:
+        """The global batch sizes that are still to come."""
+        return [self.batch_size_at(batches), *(size for first, size in self._batch_sizes if first > batches)]
+
+    @property
     def examples(self) -> int:
         """Those of all updates together."""
         ends = [*(min(first, self.steps) for first, _ in self._batch_sizes[1:]), self.steps]
@@ -87,27 +93,21 @@ def _steps_or_share(steps: int | None, share: float | None, total: int, default_
     return int(total * (default_share if share is None else share)) if steps is None else steps
 
 
-def _accumulation(config: BatchSettings, ranks: int) -> int:
-    wanted, micro = config.global_batch_size, config.train_batch_size
-    if wanted is None:
-        return config.num_accumulation_steps or 1
-    accumulation, remainder = divmod(wanted, ranks * micro)
-    layout = f"{counted(ranks, 'rank')} x --train_batch_size={micro}"
-    if remainder:
-        nearest = sorted(
-            {max(1, accumulation) * ranks * micro, math.ceil(wanted / (ranks * micro)) * ranks * micro}
-        )
-        remedies = [f"--global_batch_size={size}" for size in nearest]
-        if wanted % ranks == 0:
-            fitting = next(size for size in range(micro, 0, -1) if wanted // ranks % size == 0)
-            remedies.insert(0, f"--train_batch_size={fitting}")
+def _layout(config: BatchSettings, ranks: int) -> tuple[int, int]:
+    """The global batch, and the micro-batches of the largest share. Shares may differ by one example."""
+    wanted, micro, given = config.global_batch_size, config.train_batch_size, config.num_accumulation_steps
+    if micro == "auto":  # Until the device has been measured.
+        return wanted or ranks, given or 1
+    batch_size = wanted or ranks * micro * (given or 1)
+    if batch_size > LARGEST_GLOBAL_BATCH:
         raise UserError(
-            f"--global_batch_size={wanted} is not a multiple of {layout}. "
-            f"It would fit with {' or '.join(remedies)}."
+            f"The global batch is {batch_size:,} examples, and the limit is {LARGEST_GLOBAL_BATCH:,}. "
+            "Lower --global_batch_size or --num_accumulation_steps."
         )
-    if config.num_accumulation_steps not in (None, accumulation):
+    accumulation = math.ceil(batch_size / (ranks * micro))
+    if given not in (None, accumulation):
         raise UserError(
-            f"--global_batch_size={wanted} on {layout} means an accumulation of {accumulation}, "
-            f"but --num_accumulation_steps={config.num_accumulation_steps}. Drop one of the two."
+            f"--global_batch_size={wanted} on {counted(ranks, 'rank')} x --train_batch_size={micro} means an "
+            f"accumulation of {accumulation}, but --num_accumulation_steps={given}. Drop one of the two."
         )
-    return accumulation
+    return batch_size, accumulation

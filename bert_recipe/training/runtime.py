@@ -1,30 +1,41 @@
-"""Sets the process up for one run, and undoes that afterwards. Importing it changes nothing."""
+"""This process's place in the job: its votes, its requests to stop, and changes of ranks."""
 
 import contextlib
 import gc
 import logging
-import os
 import signal
-import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from bert_recipe.distributed import launcher, watchdog
-from bert_recipe.distributed.world import World, horovod_environment, join, lost_contact, raise_first
-from bert_recipe.errors import UserError
-from bert_recipe.training import heap
+from bert_recipe.distributed import cores, launcher
+from bert_recipe.distributed.elastic import Membership
+from bert_recipe.distributed.world import World, join, lost_contact, raise_first
+from bert_recipe.errors import SharedError
+from bert_recipe.plurals import counted
 from bert_recipe.training.config import TrainConfig
 from bert_recipe.training.stop_file import StopFile
 
-# XLA times its fused kernels in each process, so two ranks could pick ones that round differently.
-_SAME_KERNELS_ON_ALL_RANKS = "--xla_gpu_experimental_enable_fusion_autotuner=false"
+if TYPE_CHECKING:
+    from bert_recipe.training.state import Carried
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Stopped(Exception):
     """The ranks have agreed to stop. The argument is the reason."""
+
+
+class SomeLeave(Stopped):
+    """Some ranks of an elastic job are being ended. The argument is None on those that stay."""
+
+
+class HostsChanged(Exception):
+    """The ranks of an elastic job have agreed to meet anew."""
 
 
 class Runtime:
@@ -33,10 +44,18 @@ class Runtime:
     world: World
 
     def __init__(self, config: TrainConfig) -> None:
-        self._reasons: list[str] = []
+        self.carried: Carried | None = None  # The run's state, across a change of ranks.
+        self._config, self._reasons = config, list[str]()
+        self._membership: Membership | None = None
         limit = config.checkpoints.max_run_seconds
         self._deadline = None if limit is None else time.monotonic() + limit
         self.watch_for_stop_file(config.folder)
+
+    def join(self, undo: contextlib.ExitStack) -> None:
+        ranks = self._config.ranks
+        self.world = join(ranks.stall_timeout_secs, horovod=ranks.horovod)
+        if launcher.is_elastic() and self.world.hvd:
+            self._membership = undo.enter_context(contextlib.closing(Membership()))
 
     def watch_for_stop_file(self, folder: str) -> None:
         self._stop_file = StopFile(folder)
@@ -44,23 +63,66 @@ class Runtime:
     def request_stop(self, reason: str = "a callback") -> None:
         self._reasons.append(reason)
 
+    @property
+    def is_asked_to_stop(self) -> bool:
+        return self._reason_to_stop() is not None
+
     def vote(self, error: str | None = None, **values: Any) -> dict[str, list[Any]]:
         """Every rank's `values`. Raises on all ranks if any has an `error` or has been asked to stop."""
-        ballots = self.world.gather_json({"error": error, "stop": self._reason_to_stop(), **values})
-        raise_first([ballot["error"] for ballot in ballots])
-        if reason := next(filter(None, (ballot["stop"] for ballot in ballots)), None):
-            raise Stopped(reason)
-        return {name: [ballot[name] for ballot in ballots] for name in values}
+        votes, interruption = self.poll(error, **values)
+        if interruption and not isinstance(interruption, HostsChanged):  # New ranks join at an update's end.
+            raise interruption
+        return votes
+
+    def poll(self, error: str | None, **values: Any) -> tuple[dict[str, list[Any]], Exception | None]:
+        """A `vote` that leaves the raising to the caller."""
+        has_changed = bool(self._membership and self._membership.has_changed)
+        ballots = self.world.gather_json([error, self._reason_to_stop(), has_changed, *values.values()])
+        errors, reasons, changes, *columns = map(list, zip(*ballots, strict=True))
+        votes = dict(zip(values, columns, strict=True))
+        try:
+            raise_first(errors)
+        except SharedError as failure:
+            return votes, failure
+        if reason := next(filter(None, reasons), None):
+            # One machine that is taken back leaves an elastic job, and does not end it.
+            is_leaving = self._membership and set(reasons) == {None, "SIGTERM"}
+            return votes, SomeLeave(reasons[self.world.rank]) if is_leaving else Stopped(reason)
+        return votes, HostsChanged() if any(changes) else None
+
+    def outlasting_changes(self, work: Callable[["Runtime"], T]) -> T:
+        """Runs `work`. An elastic job runs it again after each change, on old and new ranks alike."""
+        while True:
+            try:
+                with contextlib.ExitStack() as stack:
+                    # The device comes before the first collective, because that starts TensorFlow.
+                    with self.world.failing_together():
+                        _take_device(self._config, self.world)
+                    if self._config.ranks.bind_cores:
+                        stack.enter_context(cores.bound(self.world))
+                    return work(self)
+            except Exception as error:
+                if not (self._membership and self.is_change_of_ranks(error)):
+                    raise
+            gc.collect()  # The old model's memory.
+            was_chief, started = self.world.is_chief, time.monotonic()
+            self.world = self._membership.regroup(self.world)
+            if self.world.is_chief and not was_chief and (log := logging.getLogger("bert_recipe")).level:
+                log.setLevel(min(log.level, logging.INFO))  # The command line lets only the chief speak.
+            ranks = counted(self.world.size, "rank")
+            logger.info("The job goes on with %s, which met in %.1f s.", ranks, time.monotonic() - started)
+
+    def is_change_of_ranks(self, error: Exception) -> bool:
+        is_lost = lost_contact(getattr(error, "message", ""))
+        return bool(self._membership and (isinstance(error, HostsChanged) or is_lost))
 
     def remove_stop_file(self, *, only_if_left_over: bool = False) -> None:
         self._stop_file.remove(only_if_left_over=only_if_left_over)
 
     @contextlib.contextmanager
     def stopping_on(self, *signals: signal.Signals) -> Iterator[None]:
-        """Python gives signals to the main thread alone, so in any other this does nothing."""
-        with contextlib.ExitStack() as undo:
-            for number in signals if threading.current_thread() is threading.main_thread() else ():
-                undo.callback(signal.signal, number, signal.signal(number, self._hear) or signal.SIG_DFL)
+        ignored = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else []  # By nohup.
+        with handling([number for number in signals if number not in ignored], self._hear):
             yield
 
     def _hear(self, number: int, _: FrameType | None) -> None:
@@ -76,90 +138,16 @@ class Runtime:
         return self._stop_file.path if self._stop_file.is_present(self.world.is_chief) else None
 
 
+def _take_device(config: TrainConfig, world: World) -> None:
+    from bert_recipe.training.devices import take_device  # It imports TensorFlow.
+
+    take_device(config, world)
+
+
 @contextlib.contextmanager
-def start(config: TrainConfig) -> Iterator[Runtime]:
-    """Joins the job and takes this rank's device. TensorFlow and Horovod stay started, for the next run."""
-    runtime, placement, limit = Runtime(config), launcher.placement(), config.ranks.stall_timeout_secs
-    if config.ranks.allreduce_dtype and not (
-        config.ranks.horovod or (placement and config.ranks.horovod is None)
-    ):
-        raise UserError(
-            f"--allreduce_dtype={config.ranks.allreduce_dtype} needs Horovod. It may be float16, float32 or "
-            "float64 under horovodrun or with --horovod; otherwise drop it."
-        )
+def handling(signals: Iterable[signal.Signals], handler: Callable[..., None]) -> Iterator[None]:
+    """Python gives signals to the main thread alone, so in any other this does nothing."""
     with contextlib.ExitStack() as undo:
-        # A scheduler's warning is held until there is work to save. Until then, other signals kill.
-        undo.enter_context(runtime.stopping_on(signal.SIGUSR1))
-        undo.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(100_000)  # Importing TensorFlow and tracing make many objects, and little garbage.
-        _set_variables(undo, _tensorflow_environment(config, placement))
-        with _keras_hidden():
-            import tensorflow as tf
-        from bert_recipe.training.devices import take_device
-
-        verbose = config.logs.verbose_logging
-        levels = (
-            {"bert_recipe": logging.DEBUG, "tensorflow": logging.INFO}
-            if verbose
-            else {"tensorflow": logging.ERROR}
-        )
-        tf.get_logger()  # It sets its own level when it is first asked for.
-        for name, level in levels.items():
-            undo.callback(logging.getLogger(name).setLevel, logging.getLogger(name).level)
-            logging.getLogger(name).setLevel(level)
-        if not config.precision.use_tf32 and tf.config.experimental.tensor_float_32_execution_enabled():
-            undo.callback(tf.config.experimental.enable_tensor_float_32_execution, True)
-            tf.config.experimental.enable_tensor_float_32_execution(False)
-
-        defaults = horovod_environment(limit)
-        if config.ranks.use_gpu is False or not tf.config.list_physical_devices("GPU"):
-            # Before any thread starts: glibc would give it an arena, and share that with later threads.
-            undo.enter_context(heap.keeping_freed_memory())
-            defaults["HOROVOD_CYCLE_TIME"] = "5"  # Polling every millisecond takes a tenth of a core.
-        _set_variables(undo, {name: value for name, value in defaults.items() if name not in os.environ})
-        runtime.world = world = join(limit, horovod=config.ranks.horovod)
-        undo.enter_context(watchdog.watching(limit, world.rank))
-        try:
-            # The device comes before the first collective, because that starts TensorFlow.
-            with world.failing_together():
-                take_device(config, world)
-            yield runtime
-        except tf.errors.ResourceExhaustedError:
-            raise UserError(
-                f"Out of memory with --train_batch_size={config.batch.train_batch_size}. Lower it and raise "
-                "the accumulation, which gives the same updates, or pass --recompute_activations."
-            ) from None
-        except tf.errors.OpError as error:
-            if not (cause := lost_contact(error.message)):
-                raise
-            raise UserError(f"Lost contact with another rank ({cause}). Rerun to resume.") from None
-
-
-def _tensorflow_environment(config: TrainConfig, placement: launcher.Placement | None) -> dict[str, str]:
-    """What TensorFlow reads once, as it starts."""
-    variables = {"TF_CPP_MIN_LOG_LEVEL": "0"} if config.logs.verbose_logging else {}
-    if placement and placement.size > 1:  # The user's own flags come last, and so win.
-        variables["XLA_FLAGS"] = f"{_SAME_KERNELS_ON_ALL_RANKS} {os.environ.get('XLA_FLAGS', '')}"
-    return variables
-
-
-def _set_variables(undo: contextlib.ExitStack, variables: Mapping[str, str]) -> None:
-    for name, value in variables.items():
-        if name in os.environ:
-            undo.callback(os.environ.__setitem__, name, os.environ[name])
-        else:
-            undo.callback(os.environ.pop, name, None)
-        os.environ[name] = value
-
-
-@contextlib.contextmanager
-def _keras_hidden() -> Iterator[None]:
-    """Keras is a fifth of TensorFlow's import. Hidden during that import, it loads on first use instead."""
-    if "keras" in sys.modules or threading.active_count() > 1:  # Another thread might want it meanwhile.
+        for number in signals if threading.current_thread() is threading.main_thread() else ():
+            undo.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
         yield
-        return
-    sys.modules["keras"] = None  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        del sys.modules["keras"]

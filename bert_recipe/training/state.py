@@ -28,6 +28,24 @@ _STEP_KEY = "global_step"
 _ROUNDING = 1e-3
 
 
+class Carried:
+    """A snapshot that reads as a checkpoint does. It takes a run across a change of ranks."""
+
+    prefix = "the state in memory"
+
+    def __init__(self, snapshot: Mapping[str, Any]) -> None:
+        self._values = {
+            name: v.encode() if isinstance(v, str) else np.asarray(v) for name, v in snapshot.items()
+        }
+        self.shapes = {name: np.shape(value) for name, value in self._values.items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+
 class Stored(NamedTuple):
     """What a checkpoint says about its run. Those of NVIDIA's recipe say only their step."""
 
@@ -39,7 +57,7 @@ class Stored(NamedTuple):
     has_loss_scale: bool
 
     @classmethod
-    def read(cls, checkpoint: Bundle) -> "Stored":
+    def read(cls, checkpoint: Bundle | Carried) -> "Stored":
         if _STEP_KEY not in checkpoint:
             raise UserError(f"{checkpoint.prefix} has no global_step. Use it as --init_checkpoint instead.")
         step = int(checkpoint[_STEP_KEY])
@@ -75,6 +93,8 @@ class State:
             self._optional["skipped_updates"] = train_op.skipped_updates
             if scales_loss:
                 self._optional |= {v.name.removesuffix(":0"): v for v in train_op.loss_scale.variables}
+            for variable in train_op.spikes.variables if train_op.spikes else ():
+                self._optional[f"bert_recipe/{variable.name.removesuffix(':0')}"] = variable
         self._required |= self.weights
         self._variables = self._required | self._optional
 
@@ -82,7 +102,7 @@ class State:
         for name, value in values.items():
             self._variables[name].assign(tf.cast(value, self._variables[name].dtype))
 
-    def load(self, checkpoint: Bundle) -> None:
+    def load(self, checkpoint: Bundle | Carried) -> None:
         for name, variable in self._required.items():
             if checkpoint.shapes.get(name) != tuple(variable.shape):
                 found = f"shape {list(checkpoint.shapes[name])}" if name in checkpoint else "nothing"

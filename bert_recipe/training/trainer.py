@@ -4,17 +4,18 @@ import contextlib
 import logging
 import signal
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from bert_recipe.distributed.world import raise_first
 from bert_recipe.errors import SharedError, UserError
-from bert_recipe.training.callbacks import Callback, Callbacks, Result, Update
+from bert_recipe.training import dry_run
+from bert_recipe.training.callbacks import Callback, Callbacks, Result
 from bert_recipe.training.config import TrainConfig
 from bert_recipe.training.evaluation import Predictor
 from bert_recipe.training.logs import chief_callbacks
 from bert_recipe.training.run import Run
-from bert_recipe.training.runtime import Runtime, Stopped
+from bert_recipe.training.runtime import HostsChanged, Runtime, SomeLeave, Stopped
 from bert_recipe.training.selection import Selection
 from bert_recipe.training.stepper import Stepper
 from bert_recipe.training.storage import Storage
@@ -27,20 +28,27 @@ def run_task(task: Task, config: TrainConfig, runtime: Runtime, callbacks: Itera
     """Trains, evaluates and finishes `task`, as far as `config` asks. Every rank calls it."""
     with contextlib.ExitStack() as stack:
         storage = stack.enter_context(Storage(config.folder, config.checkpoints.keep_checkpoint_max))
-        run, stepper = Run(task, config, runtime.world, storage), None
-        with runtime.world.failing_together():
-            if run.plan:
-                stepper = stack.enter_context(contextlib.closing(Stepper(run, run.plan, runtime)))
-        logger.info("%s", run.describe())
-        if run.plan and run.plan.warmup_steps > run.plan.steps:
-            logger.warning(
-                "The run ends before its warm-up, and never reaches its rate. Lower --num_warmup_steps."
-            )
-        if config.dry_run:
-            logger.info("The flags, the data and the checkpoint are in order. This dry run trains nothing.")
-            return Result(run.state.step, run.checkpoint, {})
-        with runtime.stopping_on(signal.SIGTERM, signal.SIGINT):
-            return _Trainer(run, runtime, callbacks).work(stepper)
+        run, stepper = Run(task, config, runtime.world, storage, runtime.carried), None
+        try:
+            with runtime.world.failing_together():
+                if run.plan:
+                    stepper = stack.enter_context(contextlib.closing(Stepper(run, run.plan, runtime)))
+            runtime.carried = None
+            logger.info("%s", run.describe())
+            if run.plan and run.plan.warmup_steps > run.plan.steps:
+                logger.warning(
+                    "The run ends before its warm-up, and never reaches its rate. Lower --num_warmup_steps."
+                )
+            if config.dry_run:
+                result = Result(run.state.step, run.checkpoint, {})
+                dry_run.rehearse(run, stepper)
+                return result
+            with runtime.stopping_on(signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+                return _Trainer(run, runtime, callbacks).work(stepper)
+        except Exception as error:
+            if run.plan and not config.dry_run and runtime.is_change_of_ranks(error):
+                runtime.carried = run.carry()
+            raise
 
 
 class _Trainer:
@@ -71,6 +79,11 @@ class _Trainer:
             if results := run.task.finish(self._predict):
                 run.write_files(results)
                 logger.info("Wrote %s in %s.", ", ".join(results), self._config.folder)
+        except SomeLeave as leaving:
+            run.save(wait=True)  # The others may be next.
+            if leaving.args[0]:  # Only a failure makes horovodrun go on without this host.
+                raise UserError(f"This rank leaves the job on SIGTERM, at step {run.state.step}.") from None
+            raise HostsChanged from None
         except Stopped as reason:
             run.save(wait=True)  # The launcher may allow only seconds, so this comes before anything else.
             if stepper:
@@ -84,9 +97,11 @@ class _Trainer:
         run, state, plan = self._run, self._run.state, stepper.plan
         selection = self._selection = Selection(self._config.watch, self._world, run.storage, state.step)
         evaluate_every, skips_at_floor = self._config.logs.eval_every_steps, 0
+        save_every = self._config.checkpoints.save_checkpoints_steps
         if evaluate_every and state.step % evaluate_every == 0 and selection.lacks(state.step):
             self._evaluate()  # The job before ended between this step's checkpoint and its evaluation.
         if state.step >= plan.steps or selection.has_stalled:
+            run.save(wait=True)  # The ranks may have changed before the last save.
             logger.info("The run is at step %d of %d, so there is nothing to train.", state.step, plan.steps)
             return
         stepper.warm_up()
@@ -95,15 +110,18 @@ class _Trainer:
         self._tell("on_start", plan, state.step)
         try:
             while state.step < plan.steps and not selection.has_stalled:
-                was_at_floor = stepper.is_scale_at_floor
-                update = stepper.step()
+                with self._saving_on_failure():
+                    update = stepper.step(self._news)
                 self._tell("on_update" if update.applied else "on_skip", update)
                 if update.applied:
                     self._metrics |= update.metrics
-                if self._vote_to_save(update):
+                if stepper.wants_checkpoint or (
+                    update.applied and save_every and state.step % save_every == 0
+                ):
                     run.save()
                     self._saved_at = time.monotonic()
-                skips_at_floor = 0 if update.applied else skips_at_floor + was_at_floor
+                is_finite = update.applied or update.is_spike
+                skips_at_floor = 0 if is_finite else skips_at_floor + stepper.was_at_floor
                 if skips_at_floor >= self._config.precision.max_skips_at_floor:
                     self._give_up(skips_at_floor)
                 if (
@@ -112,21 +130,32 @@ class _Trainer:
                     and state.step % evaluate_every == 0 < plan.steps - state.step
                 ):
                     self._evaluate()
+                # New ranks would come too late for the last update.
+                is_moot = isinstance(stepper.interruption, HostsChanged) and state.step == plan.steps
+                if stepper.interruption and not is_moot:
+                    with self._saving_on_failure():
+                        raise stepper.interruption
+            self._runtime.vote()
             run.save(wait=True)
         finally:
             self._tell("on_end")
         logger.info("Saved %s.", run.checkpoint)
 
-    def _vote_to_save(self, update: Update) -> bool:
-        """Whether a checkpoint is due, by the chief's clock. A request to stop takes effect here too."""
-        steps, seconds = (
-            self._config.checkpoints.save_checkpoints_steps,
-            self._config.checkpoints.save_checkpoints_secs,
-        )
+    def _news(self) -> tuple[str | None, bool]:
+        """Why saving has failed, and whether a checkpoint is due by the clock or for a removed folder."""
+        storage, seconds = self._run.storage, self._config.checkpoints.save_checkpoints_secs
         is_time = seconds is not None and time.monotonic() - self._saved_at >= seconds
-        is_due = update.applied and (is_time or (steps > 0 and update.step % steps == 0))
-        failure = self._run.storage.failure()
-        return self._runtime.vote(failure, is_due=is_due or self._run.storage.needs_checkpoint)["is_due"][0]
+        return storage.failure(), is_time or storage.needs_checkpoint
+
+    @contextlib.contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """A fault that all ranks know of, such as a bad record, does not cost the finished updates."""
+        try:
+            yield
+        except SharedError:
+            if self._run.plan and not any(self._world.gather_json(self._run.storage.failure())):
+                self._run.save(wait=True)
+            raise
 
     def _give_up(self, skips: int) -> None:
         run = self._run
@@ -143,7 +172,8 @@ class _Trainer:
         )
 
     def _evaluate(self) -> None:
-        metrics: Mapping[str, float] = self._run.task.evaluate(self._predict)
+        with self._saving_on_failure():
+            metrics: Mapping[str, float] = self._run.task.evaluate(self._predict)
         self._metrics |= metrics
         speed = {"throughput_val": self._predict.sequences_per_second}
         self._tell("on_evaluation", self._run.state.step, {**metrics, **speed})
@@ -157,9 +187,8 @@ class _Trainer:
                     getattr(callback, event)(*arguments)
                 elif event == "on_update":
                     callback(*arguments)
-            except (
-                Exception
-            ) as error:  # Raised here, it would cost the unsaved updates and strand the others.
+            except Exception as error:
+                # Raised here, it would cost the unsaved updates and strand the others.
                 self._failure = self._failure or error
                 self._runtime.request_stop("an error")
 

@@ -86,6 +86,9 @@ if __name__ == "__main__":
         "large, no loss scale": mean_of(1e6, allreduce_dtype="float16"),
         "default": mean_of(uneven),
         "float16": mean_of(uneven, manual_fp16=True, init_loss_scale=1),
+        "bfloat16": mean_of(
+            2.0**100 * (1 + (2**-4 + 2**-12) * hvd.rank()), allreduce_dtype="bfloat16", rescale_grad=2.0**-100
+        ),
         "float64": mean_of(uneven, use_fp16=True, init_loss_scale=1, allreduce_dtype="float64"),
     }
     Path(sys.argv[1], f"{hvd.rank()}.json").write_text(json.dumps(results))

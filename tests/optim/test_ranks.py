@@ -42,6 +42,7 @@ def test_the_wire_type_decides_the_rounding(seen):
     assert seen["default"] == ["float32", 1 + 2**-16]
     assert seen["float64"] == ["float64", 1 + 2**-16]
     assert seen["float16"] == ["float16", 1]
+    assert seen["bfloat16"] == ["bfloat16", 1 + 2**-5]  # Sent at 2**100, far past float16's range.
 
 
 def test_gradients_that_take_several_buckets_come_back_to_their_own_tensors(seen):

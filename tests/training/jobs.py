@@ -48,7 +48,7 @@ def with_mishap(mishap, at):
         accumulate = stepper._accumulate
 
         def unlucky(batch, key, *rest, **options):
-            keys.append(key.tobytes())
+            keys.append(key.numpy().tobytes())
             if len(keys) == at:
                 strike(mishap, run.train_op)
             return accumulate(batch, key, *rest, **options)

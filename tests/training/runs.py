@@ -89,6 +89,7 @@ def tensors(output_dir, step=None):
 
 
 def distance(ours, theirs):
+    ours, theirs = (np.asarray(values, np.float64) for values in (ours, theirs))
     return np.linalg.norm(ours - theirs) / max(np.linalg.norm(theirs), 1e-30)
 
 

@@ -145,9 +145,9 @@ def test_a_comma_separates_paths_unless_it_is_part_of_one(tmp_path):
         ({"learning_rate": "nan"}, "finite"),
         ({"train_batch_size": 0}, "--train_batch_size=0"),
         ({"use_fp16": True, "manual_fp16": True}, "--use_fp16 and --manual_fp16 exclude each other"),
-        ({"allreduce_dtype": "bfloat16"}, "float16, float32, float64"),
+        ({"allreduce_dtype": "int8"}, "float16, bfloat16, float32, float64"),
         ({"allreduce_dtype": "float16"}, "needs Horovod"),
-        ({"global_batch_size": 9}, "--train_batch_size=1 or --global_batch_size=8 or --global_batch_size=10"),
+        ({"global_batch_size": 10**9}, "limit|at most"),
         (
             {"global_batch_size": 8, "num_accumulation_steps": 2},
             "accumulation of 4, but --num_accumulation_steps=2",

@@ -9,7 +9,7 @@ import tensorflow as tf
 from bert_recipe import PretrainConfig, TrainConfig, UserError, pretrain
 from bert_recipe.distributed.launcher import Placement
 from bert_recipe.distributed.world import World
-from bert_recipe.training import devices, runtime
+from bert_recipe.training import devices, process
 from tests.training import runs
 
 FP16 = TrainConfig.from_flags(["--use_fp16", "--do_train"])
@@ -148,7 +148,7 @@ def test_a_card_newer_than_the_build_is_named(driver, cards, monkeypatch, caplog
 @pytest.mark.parametrize("use_tf32", [True, False])
 def test_strict_float32_reaches_xla(use_tf32):
     product = tf.function(lambda x: x @ x, jit_compile=True)
-    with runtime.start(TrainConfig(output_dir="unused").replace(use_tf32=use_tf32)):
+    with process.start(TrainConfig(output_dir="unused").replace(use_tf32=use_tf32)):
         program = product.experimental_get_compiler_ir(tf.ones((4, 4)))(stage="hlo")
     assert ("operand_precision={highest,highest}" in program) != use_tf32
     assert tf.config.experimental.tensor_float_32_execution_enabled()
@@ -156,7 +156,13 @@ def test_strict_float32_reaches_xla(use_tf32):
 
 def test_several_ranks_turn_the_fusion_autotuner_off_and_keep_the_users_flags(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--mine")
-    assert runtime._tensorflow_environment(FP16, Placement("horovodrun", 1, 2)) == {
+    assert process._tensorflow_environment(FP16, Placement("horovodrun", 1, 2)) == {
         "XLA_FLAGS": "--xla_gpu_experimental_enable_fusion_autotuner=false --mine"
     }
-    assert runtime._tensorflow_environment(FP16, None) == {}
+    assert process._tensorflow_environment(FP16, None) == {}
+
+
+def test_cudnn_attention_is_tried_before_a_run_makes_its_folder(tmp_path):
+    with pytest.raises(UserError, match="--attention=cudnn has no float32 kernel"):
+        runs.pretrain(tmp_path / "run", **runs.toy_run(tmp_path), attention="cudnn")
+    assert not (tmp_path / "run").exists()

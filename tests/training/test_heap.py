@@ -30,11 +30,11 @@ def test_pages_go_back_only_around_a_new_shape():
 _ARENAS = """
 import ctypes
 from bert_recipe import TrainConfig
-from bert_recipe.training import runtime
+from bert_recipe.training import process
 import tensorflow as tf
 
 ctypes.CDLL(None).malloc_stats()
-with runtime.start(TrainConfig(output_dir="unused").replace(use_gpu=False)):
+with process.start(TrainConfig(output_dir="unused").replace(use_gpu=False)):
     tf.ones([300, 300]) @ tf.ones([300, 300])
     ctypes.CDLL(None).malloc_stats()
 """

@@ -64,8 +64,14 @@ def test_two_ranks(flags, baseline, tmp_path):
         assert_same_run(tmp_path / name, baseline)
 
 
-def test_four_ranks(flags, baseline, tmp_path):
-    runs.pretrain_on_ranks(
-        4, tmp_path, {"run": {"argv": runs.as_argv(tmp_path / "run", **flags | {"use_xla": False})}}
-    )
-    assert_same_run(tmp_path / "run", baseline)
+def test_uneven_shares_on_three_ranks(flags, baseline, tmp_path):
+    """Shares of 2, 3 and 3 differ in their micro-batches. Of a batch of 2, one rank gets nothing."""
+    flags = flags | {"use_xla": False, "global_batch_size": 8}
+    few = {"global_batch_size": 2, "do_eval": False, "num_train_steps": 3}
+    layouts = {"once": {}, "each time": {"allreduce_post_accumulation": False}, "few": few}
+    jobs = {name: {"argv": runs.as_argv(tmp_path / name, **flags | more)} for name, more in layouts.items()}
+    errors, _ = runs.pretrain_on_ranks(3, tmp_path, jobs)
+    assert errors == {name: [None] * 3 for name in layouts}
+    assert_same_run(tmp_path / "once", baseline)
+    assert_same_run(tmp_path / "each time", baseline)
+    runs.assert_close(tmp_path / "few", runs.pretrain(tmp_path / "few alone", **flags | few))

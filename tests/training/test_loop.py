@@ -9,9 +9,11 @@ import tensorflow as tf
 
 import bert_recipe
 from benchmarks.launching import log_entries
+from bert_recipe import Example, ListDataset
+from bert_recipe.data.stream import Cursor, ShuffledStream
 from bert_recipe.training.history import read_history
 from bert_recipe.training.storage import Storage
-from tests.training import jobs, runs
+from tests.training import jobs, runs, scripted
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +78,7 @@ def test_fp16_is_as_exact_over_1024_micro_batches_as_over_one(tmp_path):
     assert 0 < error(1024) < 1.5 * error(1) < 0.01
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP"])
 def test_a_signal_drops_the_open_window(flags, tmp_path, monkeypatch, name):
     monkeypatch.setattr("bert_recipe.training.stepper._SECONDS_BETWEEN_VOTES", 1e-9)
     handler = signal.getsignal(signal.Signals[name])
@@ -132,3 +134,42 @@ def test_starting_weights_are_evaluated_before_the_first_update(flags, tmp_path)
     steps, losses = read_history(str(tmp_path / "second")).held_out("loss")
     assert steps == [0, 1, 2]
     assert losses[0] == pytest.approx(runs.results(tmp_path / "first")["loss"])
+
+
+def test_a_shard_that_goes_in_mid_run_costs_no_finished_update(tmp_path, monkeypatch):
+    monkeypatch.setattr("bert_recipe.data.records._CACHED_BLOCKS", 0)  # Or the whole shard stays in memory.
+    flags = runs.toy_run(tmp_path, counts=(40,))
+    config = bert_recipe.PretrainConfig.from_flags(runs.as_argv(tmp_path / "run", **flags))
+    steps = []
+
+    def remove_the_shard(update):
+        steps.append(update.step)
+        if update.step == 2:
+            (flags["input_files_dir"] / "part-0.tfrecord").unlink()
+
+    with pytest.raises(bert_recipe.UserError, match=r"part-0\.tfrecord"):
+        bert_recipe.pretrain(config, [remove_the_shard])
+    assert runs.saved_steps(tmp_path / "run") == steps[-1:]
+
+
+def test_a_spike_is_logged_and_skipped_alike_after_a_resume(tmp_path, caplog):
+    def train(folder, *callbacks):
+        task = scripted.Scripted()
+        task.train_data = ListDataset([Example(np.zeros(2, int), np.zeros(2, int), n) for n in range(60)])
+        # The example that comes 36th has a hundred times the others' gradient.
+        odd = ShuffledStream(task.train_data, 0).share(Cursor(35, 35), 1, 0, 1)[0].label
+        task.losses = lambda batch, _: {
+            "loss": task.model.weight[0] * tf.where(tf.equal(batch.labels[0], odd), 100.0, 1.0)
+        }
+        flags = {"train_batch_size": 1, "num_train_steps": 40, "seed": 0, "do_eval": False, "use_xla": False}
+        config = bert_recipe.TrainConfig.from_flags(runs.as_argv(folder, **flags, skip_spikes=True))
+        bert_recipe.train(task, config, callbacks)
+        return folder
+
+    with caplog.at_level("INFO", "bert_recipe"):
+        unbroken = train(tmp_path / "unbroken")
+    assert caplog.text.count("gradient norm") == 1
+    stored = runs.tensors(unbroken)
+    assert (stored["skipped_updates"], stored["bert_recipe/batches_drawn"]) == (1, 41)
+    train(tmp_path / "resumed", scripted.stop_at(33))
+    runs.assert_identical(train(tmp_path / "resumed"), unbroken)

@@ -102,6 +102,24 @@ def test_a_budget_of_tokens_is_kept_and_the_bias_starts_at_the_frequencies(flags
     np.testing.assert_allclose(np.exp(bias) / np.exp(bias).sum(), counts / counts.sum(), rtol=1e-4)
 
 
+def test_each_head_of_a_fresh_bert_starts_at_a_neighbour(flags, tmp_path):
+    untrained = {"bert_config_file": "tiny", "num_train_steps": 1, "learning_rate": 0, "recipe": "modern"}
+    run = runs.pretrain(tmp_path, **untrained, input_files_dir=flags["input_files_dir"], use_xla=False)
+    weights = runs.tensors(run)
+    inputs = weights["bert/embeddings/position_embeddings"][:64]
+    queries, keys = (
+        (inputs @ weights[f"bert/encoder/layer_0/attention/self/{role}/kernel"]).reshape(64, 2, -1)
+        for role in ("query", "key")
+    )
+    offsets = np.einsum("qnd,knd->nqk", queries, keys).argmax(-1) - np.arange(64)
+    assert [set(head[1:-1]) for head in offsets] == [{1}, {-1}]
+
+
+def test_a_start_at_the_neighbours_is_refused_where_it_would_do_nothing(flags, tmp_path):
+    with pytest.raises(UserError, match="--neighbour_init needs fresh weights with learned positions"):
+        runs.pretrain(tmp_path, **flags, neighbour_init=True)
+
+
 @pytest.mark.parametrize("flag", [{"recipe": "modern"}, {"frequency_bias": True}, {"masking_ramp": "0.3,5"}])
 def test_what_needs_a_store_is_refused_for_records(tmp_path, flag):
     with pytest.raises(UserError, match="needs a token store"):

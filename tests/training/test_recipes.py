@@ -3,7 +3,6 @@
 import pytest
 
 from bert_recipe import PretrainConfig, UserError
-from bert_recipe.distributed import launcher
 from bert_recipe.model.config import read_config
 from bert_recipe.training.plan import Plan
 from bert_recipe.training.ramps import Ramp
@@ -46,10 +45,19 @@ def test_a_config_of_ones_own_takes_the_nearest_size():
     assert modern("--bert_config_file=base")["learning_rate"] == modern("--model_size=base")["learning_rate"]
 
 
-@pytest.mark.parametrize(("ranks", "batch"), [(1, 16), (8, 16), (3, 18), (64, 64)])
-def test_the_batch_divides_among_any_ranks(monkeypatch, ranks, batch):
-    monkeypatch.setattr(launcher, "placement", lambda: type("Placement", (), {"size": ranks}))
-    assert Plan.make(parsed("--recipe=modern"), ranks, 1000, 128).global_batch_size == batch
+@pytest.mark.parametrize(("config", "is_set"), [("tiny", True), ("modern_tiny", False)])
+def test_only_learned_positions_start_at_their_neighbours(config, is_set):
+    assert modern(f"--bert_config_file={config}")["neighbour_init"] == is_set
+
+
+@pytest.mark.parametrize("ranks", [1, 3, 8, 64])
+def test_the_batch_is_the_same_on_any_ranks(ranks):
+    assert Plan.make(parsed("--recipe=modern"), ranks, 1000, 128).global_batch_size == 16
+
+
+def test_shares_need_not_be_even():
+    plan = Plan.make(parsed("--global_batch_size=65536", "--train_batch_size=64"), 1000, 10**6)
+    assert (plan.accumulation, plan.micro_batch_size) == (2, 33)
 
 
 def test_a_budget_counts_the_smaller_batches_of_a_ramp():
@@ -73,7 +81,7 @@ def test_the_window_stays_narrow_for_long_and_ends_whole():
         ("--window_ramp=2", "such as 2,1000"),
         ("--window_ramp=2.5,10", "whole number"),
         ("--batch_ramp=2,101%", "longer than the run"),
-        ("--batch_ramp=512,10 --global_batch_size=32", "to the global batch, 32"),
+        ("--batch_ramp=512,10 --global_batch_size=32", "below the global batch, 32"),
         ("--recipe=modern --model_size=medium", "no size medium"),
         ("--model_size=tiny --init_checkpoint=x", "Drop --model_size"),
         ("--model_size=tiny --bert_config_file=base", "Drop --model_size"),

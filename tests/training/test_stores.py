@@ -155,14 +155,17 @@ def test_train_turns_to_a_store_for_text_without_sentence_pairs(tmp_path):
 
 
 @pytest.mark.hub
-def test_train_keeps_the_case_for_a_cased_model(tmp_path):
+def test_train_keeps_the_case_for_a_cased_model(tmp_path, monkeypatch):
+    def all_but_training(self, name, *argv, ranks=1):
+        if name == "pretrain":
+            raise InterruptedError
+        run_command(name, argv)
+
+    monkeypatch.setattr("bert_recipe.cli.commands.Commands.run", all_but_training)
     (tmp_path / "in.txt").write_text("Paris is in France.\n")
-    argv = [
-        f"--text={tmp_path}/in.txt",
-        f"--output_dir={tmp_path}",
-        "--init_checkpoint=google-bert/bert-base-cased",
-    ]
-    run_command("train", [*argv, "--", "--dry_run"])
+    argv = [f"--text={tmp_path}/in.txt", f"--output_dir={tmp_path}"]
+    with pytest.raises(InterruptedError):
+        run_command("train", [*argv, "--init_checkpoint=google-bert/bert-base-cased"])
     store = find_store(tmp_path / "tokens")
     assert [store.tokenizer.pieces[index] for index in store.splits["train"].tokens] == [
         "Paris",

@@ -102,7 +102,7 @@ def test_a_run_under_any_name_whose_folder_is_removed_saves_at_once_and_ends_who
             shutil.rmtree(folder, ignore_errors=True)
 
     train(folder, remove, stop_at(5), profile_steps=5)
-    assert runs.saved_steps(folder) == [3, 5]
+    assert runs.saved_steps(folder) == [4, 5]  # The next update's vote tells the ranks.
     assert train(folder).step == 10
     assert list(read_history(str(folder)).updates) == list(range(4, 11))
     assert (folder / "settings.flags").exists()

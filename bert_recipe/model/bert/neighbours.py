@@ -1,0 +1,41 @@
+"""Initial weights with which a BERT attends to its neighbours from the first update.
+
+From random weights, learned positions take tens of millions of tokens to find them. These are only starting
+values, so the model stays an ordinary BERT.
+"""
+
+import numpy as np
+import tensorflow as tf
+
+from bert_recipe.model.bert.layers import BertModel
+
+_AMPLITUDE = 0.2  # Well above an update's size, so that the waves outlast the first noisy updates.
+_FASTEST, _SLOWEST = 2.0, 0.02  # Radians per position.
+_WAVES = 16
+_PEAK_SCORE = 2.5  # Where the waves have unit variance. Higher would leave the softmax no gradient.
+
+
+def start_at_neighbours(model: BertModel) -> None:
+    """Writes waves into some columns of the positions, and makes each head match them at one offset."""
+    config = model.config
+    head_size = config.hidden_size // config.num_attention_heads
+    waves = min(_WAVES, head_size // 2, config.hidden_size // 8)
+    frequencies, columns = np.geomspace(_FASTEST, _SLOWEST, waves), 2 * waves
+    positions = model.embeddings.positions
+    angles = np.arange(positions.shape[0])[:, None] * frequencies
+    _overwrite(positions, 0, _AMPLITUDE * np.hstack([np.cos(angles), np.sin(angles)]))
+
+    gain = np.sqrt(_PEAK_SCORE * np.sqrt(head_size) / max(columns, 1))
+    for layer in model.layers:
+        for head in range(config.num_attention_heads):
+            turn = (head // 2 + 1) * (-1) ** head * frequencies  # Offsets 1, -1, 2, -2 and so on.
+            cosines, sines = np.diag(np.cos(turn)), np.diag(np.sin(turn))
+            rotation = np.block([[cosines, sines], [-sines, cosines]])
+            _overwrite(layer.attention.query.kernel, head * head_size, gain * rotation)
+            _overwrite(layer.attention.key.kernel, head * head_size, gain * np.eye(columns))
+
+
+def _overwrite(matrix: tf.Variable, first_column: int, block: np.ndarray) -> None:
+    values = matrix.numpy()
+    values[: block.shape[0], first_column : first_column + block.shape[1]] = block
+    matrix.assign(values)

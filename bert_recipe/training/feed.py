@@ -1,0 +1,117 @@
+"""Reads this rank's shares ahead of the loop, packs them, and copies them to the device."""
+
+import functools
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from bert_recipe.data.batch import Batch, Packer
+from bert_recipe.data.stream import Cursor, Stage, Stream
+from bert_recipe.errors import UserError
+from bert_recipe.model.dropout import dropout_key
+from bert_recipe.training.config import TrainConfig
+from bert_recipe.training.plan import Plan
+
+_SHARES_HELD = 3  # The one in use, the one whose counts go into its vote, and one that is being read.
+
+
+class Counts(NamedTuple):
+    micro_batches: int = 0
+    tokens: int = 0
+    positions: int = 0
+    examples: int = 0
+
+
+class Share(NamedTuple):
+    """This rank's part of a global batch, or why it could not be read."""
+
+    inputs: list[tuple[Batch, tf.Tensor]]  # Each micro-batch, with its dropout key.
+    counts: Counts
+    error: str | None = None
+
+
+def on_device(values: Any) -> Any:
+    """TensorFlow keeps int32 tensors on the host until a program needs them, so they travel as uint32."""
+
+    def copy(array: np.ndarray) -> tf.Tensor:
+        tensor = tf.convert_to_tensor(array.view(np.uint32) if array.dtype == np.int32 else array)
+        return tf.identity(tensor) if has_gpu else tensor
+
+    has_gpu = bool(tf.config.get_visible_devices("GPU"))
+    return tf.nest.map_structure(copy, values)
+
+
+def as_packed(batch: Batch) -> Batch:
+    """Undoes the change of type that `on_device` made."""
+    return tf.nest.map_structure(lambda t: tf.bitcast(t, tf.int32) if t.dtype == tf.uint32 else t, batch)
+
+
+class Feed:
+    def __init__(self, stream: Stream, plan: Plan, config: TrainConfig, rank: int) -> None:
+        self._stream, self._plan, self._config, self._rank = stream, plan, config, rank
+        self.packer = functools.cache(self._fit_packer)
+        self._reader = ThreadPoolExecutor(1, "reader")
+        self._ahead: dict[Cursor, Future[Share]] = {}
+
+    def close(self) -> None:
+        self._reader.shutdown(cancel_futures=True)
+
+    def after(self, cursor: Cursor) -> Cursor:
+        return Cursor(cursor.batches + 1, cursor.examples + self._plan.batch_size_at(cursor.batches))
+
+    def read_from(self, cursor: Cursor) -> None:
+        held, self._ahead = self._ahead, {}
+        for _ in range(_SHARES_HELD):
+            self._ahead[cursor] = held.get(cursor) or self._reader.submit(self._prepare, cursor)
+            cursor = self.after(cursor)
+
+    def __getitem__(self, cursor: Cursor) -> Share:
+        """Waits for a share that `read_from` has asked for."""
+        try:
+            return self._ahead[cursor].result()
+        except UserError as fault:
+            return Share([], Counts(), str(fault))
+
+    def blanks(self, cursor: Cursor) -> list[tuple[Batch, tf.Tensor]]:
+        """A weightless micro-batch of each shape that the rest of the run can meet, the smallest first."""
+        example = self._stream.share(Cursor(), 1, 0, 1)[0]
+        sizes = self._plan.batch_sizes_from(cursor.batches)
+        batches = (batch for size in sizes for batch in self.packer(size).blanks(example))
+        shapes = {shape_of(batch): self._at_stage(batch, cursor) for batch in batches}
+        return on_device([(shapes[shape], dropout_key()) for shape in sorted(shapes)])
+
+    def _fit_packer(self, batch_size: int) -> Packer:
+        speed, ranks = self._config.speed, min(self._plan.ranks, batch_size)  # Further ranks get nothing.
+        shapes = speed.max_batch_shapes if speed.pack_sequences else None
+        return self._stream.packer(batch_size, ranks, self._plan.micro_batch_size, shapes)
+
+    def _prepare(self, cursor: Cursor) -> Share:
+        plan, rank, size = self._plan, self._rank, self._plan.batch_size_at(cursor.batches)
+        if size * rank // plan.ranks == size * (rank + 1) // plan.ranks:
+            return Share([], Counts())
+        masking = plan.masking_ramp.progress(cursor.batches) if plan.masking_ramp else 1
+        examples = self._stream.share(cursor, size, rank, plan.ranks, Stage(plan.global_batch_size, masking))
+        inputs = [
+            (self._at_stage(batch, cursor), dropout_key(self._config.seed, cursor.batches, number, rank))
+            for number, batch in enumerate(self.packer(size).batches(examples))
+        ]
+        tokens = sum(len(example.token_ids) for example in examples)
+        positions = sum(len(example.positions) for example in examples)
+        return Share(on_device(inputs), Counts(len(inputs), tokens, positions, len(examples)))
+
+    def _at_stage(self, batch: Batch, cursor: Cursor) -> Batch:
+        plan, batches = self._plan, cursor.batches
+        if plan.window_ramp:
+            window = np.array(plan.window_ramp.widening(batches, self._stream.max_length), np.int32)
+            batch = batch._replace(token_grid=batch.token_grid._replace(window=(window,)))
+        # The loss divides by the full batch size.
+        fullness = np.float32(plan.global_batch_size / plan.batch_size_at(batches))
+        return batch._replace(example_weights=batch.example_weights * fullness)
+
+
+def shape_of(batch: Batch) -> tuple[int, ...]:
+    """What tells one compiled pass from another."""
+    parts = batch.token_ids, batch.position_labels, batch.labels
+    return *(part.shape[0] for part in parts), *batch.read_grid.sources.shape

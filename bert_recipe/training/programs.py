@@ -1,0 +1,62 @@
+"""Traced functions under names that follow from their contents, and that are called with little overhead.
+
+TensorFlow numbers each function by how many tensors came before it, and that name is part of the key of its
+cache of compiled programs. A resumed run would so never find what the fresh run compiled.
+
+This uses TensorFlow's private eager context. Check it when the version changes.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context
+
+# These hold such numbers too, and mean nothing to a function that is only run.
+_NUMBERED = ("_gradient_op_type", "_user_specified_name", "forward_function_name", "backward_function_name")
+
+
+class Program:
+    """`body`, traced for one structure of tensors. Calls must pass tensors of that structure."""
+
+    def __init__(self, body: Callable[..., Any], specs: Any, *, jit_compile: bool = False) -> None:
+        function = tf.function(body, input_signature=specs, jit_compile=jit_compile, autograph=False)
+        self._traced = function.get_concrete_function()
+        self.outputs = self._traced.structured_outputs
+        self._output_count = len(self._traced.function_def.signature.output_arg)
+        self._captured = self._traced.captured_inputs
+        called = self._traced.graph.as_graph_def().library.function
+        library = {one.signature.name: one for one in (*called, self._traced.function_def)}
+        self._name = _register(self._traced.function_def.signature.name, library, {}).encode()
+
+    def __call__(self, *inputs: Any) -> Any:
+        arguments = tf.nest.flatten(inputs) + self._captured
+        results = context.context().call_function(self._name, arguments, self._output_count)
+        return results and tf.nest.pack_sequence_as(self.outputs, results)
+
+
+def _register(name: str, library: Mapping[str, Any], new_names: dict[str, str]) -> str:
+    if name not in new_names:
+        definition = type(library[name])()
+        definition.CopyFrom(library[name])
+        for attributes in _all_attributes(definition):
+            for key in list(attributes):
+                value = attributes[key]
+                if key in _NUMBERED:
+                    del attributes[key]
+                elif (kind := value.WhichOneof("value")) in ("func", "list"):
+                    for callee in [value.func] if kind == "func" else value.list.func:
+                        callee.name = _register(callee.name, library, new_names)
+        definition.signature.name = ""
+        digest = hashlib.sha256(definition.SerializeToString(deterministic=True)).hexdigest()
+        definition.signature.name = new_names[name] = f"{name.rstrip('0123456789')}{digest[:20]}"
+        if not context.context().has_function(new_names[name]):
+            context.context().add_function_def(definition)
+    return new_names[name]
+
+
+def _all_attributes(definition: Any) -> Iterator[Any]:
+    yield definition.attr
+    yield from (argument.attr for argument in definition.arg_attr.values())
+    yield from (node.attr for node in definition.node_def)

@@ -1,0 +1,73 @@
+"""One job on real elastic ranks, from a token store in S3 into S3."""
+
+import contextlib
+import os
+import re
+import signal
+
+import numpy as np
+import pytest
+
+import bert_recipe
+from benchmarks.elastic import ElasticJob
+from bert_recipe.distributed.world import horovod_environment
+from bert_recipe.training.history import read_history
+from tests import synthetic
+from tests.training import runs
+
+STEPS = 300
+
+
+def make_store(folder):
+    chance, words = np.random.default_rng(0), synthetic.VOCAB[5:]
+    documents = (" ".join(chance.choice(words, chance.integers(20, 90))) for _ in range(200))
+    (folder / "text.txt").write_text("\n\n".join(documents))
+    (folder / "vocab.txt").write_text("\n".join(synthetic.VOCAB))
+    flags = {"input_file": folder / "text.txt", "vocab_file": folder / "vocab.txt", "eval_fraction": 0}
+    argv = [f"--{name}={value}" for name, value in flags.items()]
+    bert_recipe.tokenize(bert_recipe.TokenizeConfig.from_flags([*argv, f"--output_dir={folder / 'store'}"]))
+    return folder / "store"
+
+
+def test_a_job_that_gains_and_loses_ranks_ends_as_an_unbroken_one(s3, tmp_path, monkeypatch):
+    store, url = make_store(tmp_path), f"{s3.bucket()}/run"
+    flags = runs.toy_run(tmp_path, **runs.NO_DROPOUT) | {"num_train_steps": STEPS, "learning_rate": 1e-3}
+    flags |= {"max_seq_length": 32, "global_batch_size": 32, "train_batch_size": 16, "skip_spikes": True}
+    unbroken = runs.pretrain(tmp_path / "unbroken", **flags | {"input_files_dir": store})
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("HOROVOD_CYCLE_TIME", "15")  # So that no machine finishes before it hears of a change.
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    argv = runs.as_argv(url, **flags | {"input_files_dir": s3.upload(store)})
+    with contextlib.closing(ElasticJob(tmp_path, 2, argv)) as job:
+        job.updates(3)
+        for change in (
+            job.add_rank,  # 32 examples on 3 ranks.
+            lambda: job.signal_rank(0, signal.SIGKILL),
+            lambda: job.signal_rank(1, signal.SIGTERM),  # As when a machine is taken back.
+        ):
+            change()
+            job.until_regrouped()
+            job.updates(3)
+        assert job.wait() == 0, "".join(job.output)
+
+    print(output := "".join(job.output))
+    assert re.findall(r"Ranks +(\d) on", output) == ["2", "3", "2", "1"]
+    assert "Resuming from" not in output  # It went on from memory.
+    steps = re.findall(r"step (\d+)/", output)
+    assert len(steps) == len(set(steps)) >= STEPS - 1  # Rank 0 may die between an update and its line.
+    copy = s3.download(url, tmp_path / "copy")
+    assert runs.tensors(copy)["bert_recipe/examples_drawn"] == 32 * STEPS
+    assert list(read_history(url).updates)[-1] == STEPS
+    runs.assert_close(copy, unbroken)
+
+
+def test_the_two_settings_that_crash_a_regrouping_are_never_both_set(monkeypatch):
+    pair = fusion, cycle = "HOROVOD_FUSION_THRESHOLD", "HOROVOD_CYCLE_TIME"
+    monkeypatch.setattr(os, "environ", {"HOROVOD_ELASTIC": "1"})
+    assert horovod_environment(9, on_cpu=True).keys() & pair == {cycle}
+    os.environ[fusion] = "1"
+    assert not horovod_environment(9, on_cpu=True).keys() & pair
+    os.environ[cycle] = "1"
+    with pytest.raises(bert_recipe.UserError, match="cannot take both"):
+        horovod_environment(9)

@@ -1,0 +1,100 @@
+"""What a run does to its process: the cores, the cache of programs, and signals before training."""
+
+import os
+import signal
+import subprocess
+import threading
+from types import SimpleNamespace
+
+import pytest
+import tensorflow as tf
+
+from bert_recipe import TrainConfig
+from bert_recipe.distributed import cores, watchdog
+from bert_recipe.training import compile_cache, process
+from bert_recipe.training.programs import Program
+from tests import processes
+
+
+@pytest.mark.parametrize(
+    ("others", "mine"),
+    [
+        ("here here here", [2, 3]),
+        ("elsewhere here elsewhere", [0, 1, 2, 3]),
+        ("bound bound bound", None),
+        (" ".join(["here"] * 8), None),  # More ranks than cores.
+    ],
+)
+def test_ranks_that_share_cores_split_them(monkeypatch, others, mine):
+    def gather_json(place):
+        host, allowed = place
+        kinds = {"here": place, "elsewhere": ["another host", allowed], "bound": [host, [9]]}
+        first, *rest = map(kinds.get, others.split())
+        return [first, place, *rest]
+
+    bindings = []
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    monkeypatch.setattr(cores, "_place", lambda cpu: [cpu])
+    monkeypatch.setattr(cores, "_bind_all_threads", bindings.append)
+    with cores.bound(SimpleNamespace(rank=1, gather_json=gather_json)):
+        assert bindings == ([mine] if mine else [])
+    assert bindings[1:] == ([list(range(8))] if mine else [])
+
+
+def test_a_programs_name_follows_from_its_contents_alone():
+    def name(factor):
+        weight, inner = tf.Variable(1.0), tf.function(lambda x: factor * x)
+        program = Program(lambda x: inner(x) * weight, [tf.TensorSpec([])])
+        assert float(program(tf.constant(5.0))) == 5 * factor
+        return program._name
+
+    assert name(2) == name(2) != name(3)
+
+
+def test_the_cache_is_by_flags_drops_what_was_read_least_lately_and_yields_to_the_user(tmp_path, monkeypatch):
+    monkeypatch.setenv("BERT_RECIPE_CACHE", str(tmp_path))
+    monkeypatch.setenv("TF_XLA_FLAGS", "--mine")
+    monkeypatch.setattr(compile_cache, "_MOST_BYTES", 25)
+    chosen = compile_cache.environment("")["TF_XLA_FLAGS"]
+    (folder,) = (tmp_path / "compiled").iterdir()
+    assert chosen == f"--mine --tf_xla_persistent_cache_directory={folder}"
+    for read_at in (3, 1, 2):
+        (path := folder / f"{compile_cache.FILE_PREFIX}_{read_at}").write_bytes(bytes(10))
+        os.utime(path, (read_at, 0))
+    assert compile_cache.environment("--xla_cpu_max_isa=AVX2")["TF_XLA_FLAGS"] != chosen
+    assert sorted(path.name[-1] for path in folder.iterdir()) == ["2", "3"]
+    monkeypatch.setenv("TF_XLA_FLAGS", chosen)
+    assert compile_cache.environment("") == {}
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_during_start_up_ends_the_process_with_a_word(monkeypatch, caplog, number):
+    raised = []
+    monkeypatch.setattr(signal, "raise_signal", lambda one: raised.append((one, signal.getsignal(one))))
+    before = signal.signal(number, signal.SIG_DFL)
+    try:
+        with process.start(TrainConfig(output_dir="unused")):
+            os.kill(os.getpid(), number)
+    finally:
+        signal.signal(number, before)
+    assert raised == [(number, signal.SIG_DFL)]
+    assert f"Ended by {number.name} while no update was under way" in caplog.text
+
+
+def test_waiting_for_another_ranks_work_is_no_stall(monkeypatch):
+    ended = threading.Event()
+    monkeypatch.setattr(os, "_exit", lambda _: ended.set())
+    with watchdog.watching(1, rank=1):
+        with watchdog.waiting_for_others():
+            assert not ended.wait(2.5)
+        assert ended.wait(60)
+
+
+def test_horovodrun_keeps_its_ranks_going_when_nobody_reads(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    program = "print('More than a pipe holds.\\n' * 10_000, flush=True); open('done', 'w')"
+    command = processes.command("-c", program, ranks=1)
+    subprocess.run(command, cwd=tmp_path, stdout=writer, stderr=writer, check=True, timeout=120)
+    os.close(writer)
+    assert (tmp_path / "done").exists()
