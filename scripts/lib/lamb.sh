@@ -23,7 +23,7 @@ phase_default() {
 # Sets the variables that the functions below read. The arrays among them are indexed by phase.
 read_lamb_arguments() {
   local phase total_steps=7820 model=large
-  precision=fp16 xla=true gpus=8
+  precision=fp16 xla=true gpus=8 uneven_batch=()
   for phase in 1 2; do
     flagfiles[phase]=$(phase_flagfile "$phase")
     batch[phase]=$(phase_default "$phase" train_batch_size)
@@ -64,6 +64,8 @@ set_phase_flags() {
     --learning_rate="${rate[phase]}" --num_warmup_steps="${warmup[phase]}"
     --eval_batch_size="$eval_batch" --save_checkpoints_steps="$checkpoint_steps"
   )
+  # Where the ranks do not divide the global batch, their shares differ.
+  [[ -z ${uneven_batch[phase]:-} ]] || flags+=(--global_batch_size="${uneven_batch[phase]}" --scale_learning_rate)
   add_precision_flags "$precision" "$xla"
   add_record_flags "$(phase_default "$phase" max_seq_length)" \
     "$(phase_default "$phase" max_predictions_per_seq)" "PHASE${phase}_DATA"

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from bert_recipe import PretrainConfig
+from bert_recipe.training.plan import Plan
 from tests.launch.scripts import AWKWARD, commands, refusal, run_script
 from tests.processes import BIN, REPO
 
@@ -202,12 +203,14 @@ def test_help(name):
     assert "Usage" in result.stdout
 
 
-@pytest.mark.parametrize("tasks", [8, 64])
+@pytest.mark.parametrize("tasks", [8, 24, 64, 1000])
 def test_slurm_keeps_the_recipe_on_any_number_of_tasks(tasks):
-    for default, scaled in zip(runs(LAMB), runs("run.sub", SLURM_NTASKS=tasks), strict=True):
-        assert global_batch(scaled, tasks) == global_batch(default)
-        assert scaled.learning_rate * tasks == pytest.approx(default.learning_rate * 8)
-        assert scaled.num_train_steps == default.num_train_steps
+    def plan(words, ranks):
+        made = Plan.make(PretrainConfig.from_flags(words[words.index(TRAINER) + 1 :]), ranks, 1)
+        return made.global_batch_size, made.learning_rate, made.steps
+
+    for default, scaled in zip(commands(LAMB), commands("run.sub", SLURM_NTASKS=tasks), strict=True):
+        assert plan(scaled, tasks) == pytest.approx(plan(default, 8))
 
 
 def test_slurm_reads_the_original_variables():
@@ -216,7 +219,6 @@ def test_slurm_reads_the_original_variables():
     names = ("train_batch_size", "learning_rate", "num_accumulation_steps", "num_train_steps")
     assert values(flags, *names) == (3, 0.5, 7, 1564)
     assert flags.init_checkpoint.endswith("model.ckpt-7038")
-    assert "global batch of 65536" in refusal("run.sub", SLURM_NTASKS=24)
     assert "Set PHASE" in refusal("run.sub", SLURM_NTASKS=8, BATCHSIZE=4)
 
 
