@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import peer_environments
@@ -61,16 +62,17 @@ def _children_cpu_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def check_sst2(data_dir: str, folder: Path, ranks: int, precision: str) -> bool:
+def sst2_accuracies(
+    model: str, data_dir: str, folder: Path, ranks: int = 1, precision: str = "float32"
+) -> Iterator[float]:
     launcher = ["horovodrun", "--start-timeout=300", "-np", str(ranks)] if ranks > 1 else []
-    title, accuracies = f"SST-2, {ranks} x {precision}", []
     for seed in SEEDS:
         output = folder / f"sst2_{ranks}_{precision}_{seed}"
         run(
             [*launcher, *OURS, "classify", *ADAMW],
             task_name="sst-2",
             data_dir=data_dir,
-            init_checkpoint=MODEL,
+            init_checkpoint=model,
             output_dir=output,
             learning_rate=1e-4,
             global_batch_size=32,
@@ -81,8 +83,14 @@ def check_sst2(data_dir: str, folder: Path, ranks: int, precision: str) -> bool:
             seed=seed,
         )
         results = dict(line.split(" = ") for line in (output / "eval_results.txt").read_text().splitlines())
-        accuracies.append(float(results["eval_accuracy"]))
-        print(f"{title}, seed {seed}: accuracy {accuracies[-1]:.4f}", flush=True)
+        yield float(results["eval_accuracy"])
+
+
+def check_sst2(data_dir: str, folder: Path, ranks: int, precision: str) -> bool:
+    title, accuracies = f"SST-2, {ranks} x {precision}", []
+    for seed, accuracy in zip(SEEDS, sst2_accuracies(MODEL, data_dir, folder, ranks, precision), strict=True):
+        accuracies.append(accuracy)
+        print(f"{title}, seed {seed}: accuracy {accuracy:.4f}", flush=True)
     mean = statistics.fmean(accuracies)
     return verdict(f"{title}: mean {mean:.4f}, target at least {SST2_TARGET}", mean >= SST2_TARGET)
 

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import matplotlib.figure
 import numpy as np
 
+from benchmarks.fine_tuning import sst2_accuracies
 from benchmarks.training import Figure
 from bert_recipe.training.history import read_history
 
@@ -41,7 +42,8 @@ ABLATIONS = {
     "adam": "--optimizer_type=adam",
     "no_bias": "--nofrequency_bias",
     "mask_15": "--masked_lm_prob=0.15",
-    "bert": "--bert_config_file=tiny",
+    "bert": "--bert_config_file=tiny --noneighbour_init",
+    "bert_neighbours": "--bert_config_file=tiny",
 }
 TRIALS = {
     "modern": Trial("modern"),
@@ -72,6 +74,7 @@ def run(trial: Trial, folder: Path, options: argparse.Namespace) -> None:
     command += f"--text={options.text}", f"--vocab_file={options.vocab_file}", f"--recipe={trial.recipe}"
     command += f"--model_size={trial.size}", f"--num_train_tokens={trial.tokens}", "--", *trial.flags.split()
     command += [f"--eval_every_steps={trial.tokens // _TOKENS_PER_UPDATE // _EVALUATIONS}"]
+    command += ["--nokeep_compiled_programs"]  # Each trial pays for its own.
     before = os.times()
     subprocess.run(command, check=True)
     seconds = sum(os.times()[2:4]) - sum(before[2:4])
@@ -85,6 +88,13 @@ def run(trial: Trial, folder: Path, options: argparse.Namespace) -> None:
         "judged": float(subprocess.check_output(judge).split()[0]),
     }
     (folder / "result.json").write_text(json.dumps(result))
+
+
+def fine_tune(folder: Path, sst2_dir: str) -> None:
+    result = json.loads((folder / "result.json").read_text())
+    if "sst2" not in result:
+        result["sst2"] = list(sst2_accuracies(str(folder / "model"), sst2_dir, folder))
+        (folder / "result.json").write_text(json.dumps(result))
 
 
 def verdicts(results: Results) -> Iterator[Figure]:
@@ -124,6 +134,9 @@ def main() -> None:
     for flag in ("--text", "--vocab_file", "--judge"):
         parser.add_argument(flag, required=True)
     parser.add_argument("--output_dir", type=Path, required=True)
+    parser.add_argument(
+        "--sst2_dir", help="GLUE's SST-2, to fine-tune each trial's model on, with three seeds"
+    )
     parser.add_argument("trials", nargs="*", default=list(TRIALS), help=f"Default: {' '.join(TRIALS)}")
     options = parser.parse_args()
     if unknown := set(options.trials) - TRIALS.keys():
@@ -132,11 +145,14 @@ def main() -> None:
     for name in options.trials:
         if not files[name].exists():
             run(TRIALS[name], files[name].parent, options)
+        if options.sst2_dir:
+            fine_tune(files[name].parent, options.sst2_dir)
     results = {name: json.loads(path.read_text()) for name, path in files.items() if path.exists()}
     plot(results, options.output_dir / "quality.png")
-    print(f"{'trial':<16}{'held-out':>9}{'judged':>9}{'CPU-seconds':>13}")
+    print(f"{'trial':<16}{'held-out':>9}{'judged':>9}{'CPU-seconds':>13}  SST-2")
     for name, one in results.items():
-        print(f"{name:<16}{one['held_out'][-1]:>9.3f}{one['judged']:>9.3f}{one['cpu_seconds']:>13.0f}")
+        row = f"{name:<16}{one['held_out'][-1]:>9.3f}{one['judged']:>9.3f}{one['cpu_seconds']:>13.0f} "
+        print(row, *(f"{accuracy:.3f}" for accuracy in one.get("sst2", ())))
     figures = list(verdicts(results))
     print(*figures, sep="\n")
     sys.exit(not all(figure.holds for figure in figures))

@@ -3,12 +3,14 @@
 import dataclasses
 import itertools
 import os
+import platform
 import re
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 
 class RunFailed(SystemExit):
@@ -27,12 +29,16 @@ class Timing:
 
 
 def time_updates(
-    command: Sequence[object], marker: str, batch_size: int, environment: Mapping[str, str] | None = None
+    command: Sequence[object],
+    marker: str,
+    batch_size: int,
+    environment: Mapping[str, str] | None = None,
+    on_update: Callable[[], None] = lambda: None,
 ) -> Timing:
     started, ends, output = time.perf_counter(), [], []
     with subprocess.Popen(
         list(map(str, command)),
-        env={**os.environ, "TF_XLA_FLAGS": "", **(environment or {})},  # No compilation is reused.
+        env={**os.environ, "TF_XLA_FLAGS": "", **(environment or {})},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -41,11 +47,27 @@ def time_updates(
             output.append(line)
             if re.search(marker, line):
                 ends.append(time.perf_counter())
+                if len(ends) > 1:  # There is a speed by now, so it may end the run.
+                    on_update()
         _, status, usage = os.wait4(process.pid, 0)
     if status or len(ends) < 2:
         raise RunFailed(f"This failed: {' '.join(map(str, command))}\n{''.join(output[-30:])}")
     seconds = statistics.median(end - start for start, end in itertools.pairwise(ends))
     return Timing(batch_size / seconds, ends[0] - started, usage.ru_maxrss * 1024 / 1e9)
+
+
+def limit_to_avx2() -> None:
+    """For all processes that start later: XLA, oneDNN, MKL, and PyTorch's own and compiled kernels."""
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2"
+    os.environ.update(ONEDNN_MAX_CPU_ISA="AVX2", MKL_ENABLE_INSTRUCTIONS="AVX2", ATEN_CPU_CAPABILITY="avx2")
+
+
+def instruction_set() -> str:
+    """The widest that a process which starts now may use."""
+    features = Path("/proc/cpuinfo").read_text().split()
+    if "avx512f" in features and "--xla_cpu_max_isa=AVX2" not in os.environ.get("XLA_FLAGS", ""):
+        return "AVX-512"
+    return "AVX2" if "avx2" in features else platform.machine()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,13 +12,13 @@ import operator
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 from benchmarks.launching import log_entries
 from benchmarks.peer_environments import Unavailable
-from benchmarks.timing import Machine, RunFailed, Timing, probe_machine
+from benchmarks.timing import Machine, RunFailed, Timing, instruction_set, limit_to_avx2, probe_machine
 from benchmarks.workloads import Workload, stand_in_records
 
 # Model, records, batch size and updates.
@@ -27,7 +27,9 @@ WORKLOADS = {
     "B": ("mini", "short_512", 8, 9),
     "C": ("base", "train_128", 8, 5),
 }
-RATIO_TARGETS = {"A": (2.2, 1.5), "B": (3.5, 2.2), "C": (1.35, 1.15)}  # To Google's code, and to tuned.
+RATIO_TARGETS = {"A": (2.2, 1.8), "B": (3.5, 3.0), "C": (1.35, 1.3)}  # To Google's code, and to tuned.
+PEAK_TARGETS = {"B": 0.6}
+PEERS = ("google", "eager", "compiled", "stock")
 FIRST_UPDATE_TARGETS = {"A": 25, "C": 60}
 
 
@@ -52,15 +54,16 @@ class Figure:
         return f"{self.name:<58}{self.value:>9.3f}{verdict}"
 
 
-def time_contenders(workload: Workload, rounds: int) -> dict[str, Timing]:
+def time_contenders(workload: Workload, rounds: int, peers: Collection[str] = PEERS) -> dict[str, Timing]:
     """Ours, and the peers that this machine can run. Only those that a target names run more than once."""
-    contenders: dict[str, Callable[[], Timing]] = {
-        "ours": partial(workload.lengthened().ours, "ours"),
+    known: dict[str, Callable[[], Timing]] = {
         "Google's": workload.google,
         "tuned, eager": partial(workload.pytorch, "eager"),
         "tuned, compiled": partial(workload.pytorch, "compiled"),
         "stock": partial(workload.pytorch, "stock"),
     }
+    contenders: dict[str, Callable[[], Timing]] = {"ours": partial(workload.lengthened().ours, "ours")}
+    contenders |= {name: known[name] for peer, name in zip(PEERS, known, strict=True) if peer in peers}
     first = {}
     for name, measure in contenders.items():
         try:
@@ -93,8 +96,10 @@ def over(one: Callable[[], Timing], other: Callable[[], Timing], rounds: int) ->
     return Timing(*map(operator.truediv, *medians))
 
 
-def against_peers(name: str, peak: float, workload: Workload, rounds: int) -> Iterator[Figure]:
-    flops, timings = workload.useful_flops(), time_contenders(workload, rounds)
+def against_peers(
+    name: str, peak: float, workload: Workload, rounds: int, peers: Collection[str] = PEERS
+) -> Iterator[Figure]:
+    flops, timings = workload.useful_flops(), time_contenders(workload, rounds, peers)
     print(f"{name:<18}{'sequences/s':>12}{'peak GB':>9}{'first update s':>16}{'share of peak':>15}")
     for contender, timing in timings.items():
         print(
@@ -106,6 +111,9 @@ def against_peers(name: str, peak: float, workload: Workload, rounds: int) -> It
         if peer in timings:
             ratio = timings["ours"].sequences_per_second / timings[peer].sequences_per_second
             yield Figure(f"{name}: speed over {peer}", ratio, least=least)
+    if name in PEAK_TARGETS:
+        share = timings["ours"].sequences_per_second * flops / peak
+        yield Figure(f"{name}: share of the peak", share, least=PEAK_TARGETS[name])
     entries = (entry["data"] for entry in log_entries(workload.scratch / "ours"))
     waiting = next(data["input_wait_share"] for data in entries if "input_wait_share" in data)
     yield Figure(f"{name}: share of time waiting for input", waiting, most=0.02)
@@ -185,9 +193,11 @@ def reason_to_skip(part: str, machine: Machine) -> str | None:
     return None
 
 
-def run_part(part: str, machine: Machine, all_records: Path | None, rounds: int) -> Iterator[Figure]:
+def run_part(
+    part: str, machine: Machine, all_records: Path | None, rounds: int, peers: Collection[str] = PEERS
+) -> Iterator[Figure]:
     model, folder, batch_size, updates = WORKLOADS.get(part, WORKLOADS["B" if part == "recompute" else "A"])
-    measure = FURTHER_PARTS.get(part) or partial(against_peers, part, machine.peak)
+    measure = FURTHER_PARTS.get(part) or partial(against_peers, part, machine.peak, peers=peers)
     with tempfile.TemporaryDirectory(prefix="benchmark-") as scratch:
         source = all_records.resolve() / folder if all_records else stand_in_records(folder, scratch)
         yield from measure(
@@ -202,7 +212,11 @@ def main() -> None:
     parser.add_argument("--records", type=Path)
     parser.add_argument("--parts", default=",".join([*WORKLOADS, *FURTHER_PARTS]))
     parser.add_argument("--rounds", type=int, default=3, help="runs of each side of a ratio")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--avx2", action="store_true", help="keep all sides from using AVX-512")
     options = parser.parse_args()
+    if options.avx2:
+        limit_to_avx2()
     parts = options.parts.split(",")
     if unknown := set(parts) - {*WORKLOADS, *FURTHER_PARTS}:
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
@@ -210,7 +224,8 @@ def main() -> None:
     if not options.records:
         print("These are stand-in records. The targets are set for Wikipedia's, which --records names.")
     machine = probe_machine()
-    print(f"Matrix-product peak: {machine.peak / 1e9:,.0f} GFLOP/s", flush=True)
+    units = "a GPU" if machine.gpus else instruction_set()
+    print(f"Matrix-product peak: {machine.peak / 1e9:,.0f} GFLOP/s, with {units}", flush=True)
     if machine.gpus:
         print("All compute in bfloat16. The targets are for a CPU, so none is judged. GB are the host's.")
     figures = []
@@ -218,7 +233,7 @@ def main() -> None:
         if reason := reason_to_skip(part, machine):
             print(f'Skipped the part "{part}". {reason}', flush=True)
             continue
-        for figure in run_part(part, machine, options.records, options.rounds):
+        for figure in run_part(part, machine, options.records, options.rounds, options.peers):
             figures.append(Figure(figure.name, figure.value) if machine.gpus else figure)
             print(figures[-1], flush=True)
     sys.exit(not all(figure.holds for figure in figures))

@@ -67,6 +67,7 @@ class Workload:
             f"--input_files_dir={self.records}",
             f"--seed={_SEED}",
             f"--global_batch_size={self.batch_size * accumulation}",
+            "--nokeep_compiled_programs",
             *flags,
             ranks=ranks,
         )

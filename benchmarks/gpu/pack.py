@@ -56,7 +56,7 @@ def pack_timed(folder: Path, model: str, config: BertConfig, options: argparse.N
 def _with_cudnn(
     folder: Path, case: Case, config: BertConfig, examples: Sequence[Example], flags: Sequence[str]
 ) -> Case:
-    Trainer(config, examples, flags, attention="cudnn").step().save(folder / case.cudnn_step_file)
+    Trainer(config, examples, [*flags, "--attention=cudnn"]).step().save(folder / case.cudnn_step_file)
     return dataclasses.replace(case, has_cudnn=True)
 
 
