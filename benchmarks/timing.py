@@ -1,5 +1,6 @@
 """Times any trainer from outside, by when it prints the line that ends each update."""
 
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -8,9 +9,11 @@ import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from unittest import mock
 
 
 class RunFailed(SystemExit):
@@ -56,18 +59,22 @@ def time_updates(
     return Timing(batch_size / seconds, ends[0] - started, usage.ru_maxrss * 1024 / 1e9)
 
 
-def limit_to_avx2() -> None:
-    """For all processes that start later: XLA, oneDNN, MKL, and PyTorch's own and compiled kernels."""
-    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2"
-    os.environ.update(ONEDNN_MAX_CPU_ISA="AVX2", MKL_ENABLE_INSTRUCTIONS="AVX2", ATEN_CPU_CAPABILITY="avx2")
+@contextlib.contextmanager
+def limited_to_avx2() -> Iterator[None]:
+    """For all processes that start inside it."""
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):
+        if instruction_set() == "AVX-512":
+            library, source = f"{folder}/hide.so", Path(__file__).with_name("hide_avx512.c")
+            subprocess.run(["cc", "-O1", "-shared", "-fPIC", "-o", library, source], check=True)
+            os.environ["LD_PRELOAD"] = f"{library} {os.environ.get('LD_PRELOAD', '')}"
+        yield
 
 
 def instruction_set() -> str:
-    """The widest that a process which starts now may use."""
-    features = Path("/proc/cpuinfo").read_text().split()
-    if "avx512f" in features and "--xla_cpu_max_isa=AVX2" not in os.environ.get("XLA_FLAGS", ""):
-        return "AVX-512"
-    return "AVX2" if "avx2" in features else platform.machine()
+    """The widest that a process which starts now finds."""
+    script = "from numpy._core._multiarray_umath import __cpu_features__ as f; print(*filter(f.get, f))"
+    features = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    return "AVX-512" if "AVX512F" in features else "AVX2" if "AVX2" in features else platform.machine()
 
 
 @dataclasses.dataclass(frozen=True)

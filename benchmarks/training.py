@@ -7,6 +7,7 @@ Run it with nothing else running. A peer or a part that this machine cannot run 
 """
 
 import argparse
+import contextlib
 import dataclasses
 import operator
 import shutil
@@ -18,7 +19,7 @@ from pathlib import Path
 
 from benchmarks.launching import log_entries
 from benchmarks.peer_environments import Unavailable
-from benchmarks.timing import Machine, RunFailed, Timing, instruction_set, limit_to_avx2, probe_machine
+from benchmarks.timing import Machine, RunFailed, Timing, instruction_set, limited_to_avx2, probe_machine
 from benchmarks.workloads import Workload, stand_in_records
 
 # Model, records, batch size and updates.
@@ -215,12 +216,15 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--avx2", action="store_true", help="keep all sides from using AVX-512")
     options = parser.parse_args()
-    if options.avx2:
-        limit_to_avx2()
     parts = options.parts.split(",")
     if unknown := set(parts) - {*WORKLOADS, *FURTHER_PARTS}:
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
+    with limited_to_avx2() if options.avx2 else contextlib.nullcontext():
+        figures = list(report(parts, options))
+    sys.exit(not all(figure.holds for figure in figures))
 
+
+def report(parts: Sequence[str], options: argparse.Namespace) -> Iterator[Figure]:
     if not options.records:
         print("These are stand-in records. The targets are set for Wikipedia's, which --records names.")
     machine = probe_machine()
@@ -228,15 +232,14 @@ def main() -> None:
     print(f"Matrix-product peak: {machine.peak / 1e9:,.0f} GFLOP/s, with {units}", flush=True)
     if machine.gpus:
         print("All compute in bfloat16. The targets are for a CPU, so none is judged. GB are the host's.")
-    figures = []
     for part in parts:
         if reason := reason_to_skip(part, machine):
             print(f'Skipped the part "{part}". {reason}', flush=True)
             continue
         for figure in run_part(part, machine, options.records, options.rounds, options.peers):
-            figures.append(Figure(figure.name, figure.value) if machine.gpus else figure)
-            print(figures[-1], flush=True)
-    sys.exit(not all(figure.holds for figure in figures))
+            shown = Figure(figure.name, figure.value) if machine.gpus else figure
+            print(shown, flush=True)
+            yield shown
 
 
 if __name__ == "__main__":
