@@ -28,6 +28,7 @@ if [[ -n ${BERT_RECIPE_TEST_DATA:-} ]]; then
 fi
 cd "$REPO"
 unset PYTHONDONTWRITEBYTECODE # The tests start hundreds of processes, and each would compile every module.
+export GLIBC_TUNABLES=glibc.malloc.hugetlb=1 # With huge pages they also start sooner.
 if [[ $extras == *peers ]] && ! is_dry_run; then
   # Some tests load PyTorch and TensorFlow into one process. Both environments follow constraints.txt.
   PYTHONPATH=$(python -m benchmarks.peer_environments)${PYTHONPATH:+:$PYTHONPATH}

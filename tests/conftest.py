@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -20,6 +21,7 @@ if "TF_XLA_FLAGS" not in os.environ:
 # A shell's background job starts with these ignored, which the tests' own processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+gc.set_threshold(100_000)  # Tracing makes millions of objects that live on, and each collection walks them.
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]

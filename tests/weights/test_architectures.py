@@ -237,7 +237,6 @@ def test_a_published_model_has_its_own_logits_and_is_exported_unchanged(tmp_path
     batch, _ = packed([Example(ids, 0 * ids, 0, positions, labels)], len(ids), len(positions))
     load(model := PretrainingModel(config, ModelOptions(tensor_cores=False)), name)
     logits = model(batch)[0][: len(positions)]
-    print(name, "differs by", np.abs(logits - expected).max())
     np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-3)
 
     load(half := PretrainingModel(config, ModelOptions(tf.float16, tensor_cores=False)), name)
