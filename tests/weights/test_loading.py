@@ -177,11 +177,10 @@ def test_a_tensor_of_another_computation_is_refused_by_name(tmp_path, name):
 
 def test_another_programs_head_and_optimizer_are_passed_over(tmp_path, caplog):
     other = np.ones(3, np.float32)
+    not_weights = {f"{WORDS}/Adam_1": other, "bert_recipe/spikes/norms": other}
     for source in (
         toys.write_safetensors(tmp_path / "theirs", toys.their_values() | {"crf.transitions": other}),
-        toys.write_checkpoint(
-            tmp_path / "ours", toys.values() | {"crf/transitions": other, f"{WORDS}/Adam_1": other}
-        ),
+        toys.write_checkpoint(tmp_path / "ours", toys.values() | {"crf/transitions": other} | not_weights),
     ):
         assert_same(load(source), toys.values())
         assert caplog.messages[-1].endswith("Not used: crf/transitions.")

@@ -23,6 +23,7 @@ _KNOWN = {
 }
 # An unknown tensor here is part of the encoder or of the masked-language head, and not of another head.
 _INSIDE = (*{f"{name.partition('/')[0]}/" for name in _KNOWN if is_encoders(name)}, f"{MASKED_LANGUAGE}/")
+_RUN_STATE = "bert_recipe/"
 _KERAS_LAYER_NORM = re.compile(r"/layer_normalization(_\d+)?/")
 
 
@@ -96,7 +97,8 @@ class CheckpointSource(Source):
     def _from_names(self, stored: bundle.Bundle) -> dict[str, StoredTensor]:
         tensors = {}
         for name, shape in stored.shapes.items():
-            if shape and name.rpartition("/")[0] not in stored:  # An optimizer's slots lie under a weight.
+            is_slot = name.rpartition("/")[0] in stored  # An optimizer's slots lie under a weight.
+            if shape and not is_slot and not name.startswith(_RUN_STATE):
                 # Where NVIDIA's recipe trained a float16 variable, it kept the float32 master beside it.
                 master = f"{name}/shadow" if f"{name}/shadow" in stored else name
                 read = functools.partial(stored.__getitem__, master)
