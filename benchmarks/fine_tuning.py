@@ -63,7 +63,7 @@ def _children_cpu_seconds() -> float:
 
 
 def sst2_accuracies(
-    model: str, data_dir: str, folder: Path, ranks: int = 1, precision: str = "float32"
+    model: str, data_dir: str, folder: Path, ranks: int = 1, precision: str = "float32", rate: float = 1e-4
 ) -> Iterator[float]:
     launcher = ["horovodrun", "--start-timeout=300", "-np", str(ranks)] if ranks > 1 else []
     for seed in SEEDS:
@@ -74,7 +74,7 @@ def sst2_accuracies(
             data_dir=data_dir,
             init_checkpoint=model,
             output_dir=output,
-            learning_rate=1e-4,
+            learning_rate=rate,
             global_batch_size=32,
             train_batch_size=32 // ranks,
             num_train_epochs=1,

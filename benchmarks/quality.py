@@ -28,6 +28,7 @@ from bert_recipe.training.history import read_history
 
 SHORT, LONG = 2_500_000, 25_000_000
 _TOKENS_PER_UPDATE, _EVALUATIONS = 4096, 5
+_SST2_RATE = 1e-3  # The best for both recipes' tiny models, on sentences held out of SST-2's training set.
 
 
 class Trial(NamedTuple):
@@ -93,7 +94,7 @@ def run(trial: Trial, folder: Path, options: argparse.Namespace) -> None:
 def fine_tune(folder: Path, sst2_dir: str) -> None:
     result = json.loads((folder / "result.json").read_text())
     if "sst2" not in result:
-        result["sst2"] = list(sst2_accuracies(str(folder / "model"), sst2_dir, folder))
+        result["sst2"] = list(sst2_accuracies(str(folder / "model"), sst2_dir, folder, rate=_SST2_RATE))
         (folder / "result.json").write_text(json.dumps(result))
 
 
