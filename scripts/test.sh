@@ -3,8 +3,8 @@
 #
 # Usage: scripts/test.sh [--all] [pytest arguments]
 #
-# --all adds the tests that download a model or compare against PyTorch, and installs what they need
-# under .peers/, so that .venv stays as training needs it.
+# --all adds the slow tests, and those that download a model or compare against PyTorch. It installs what
+# they need under .peers/, so that .venv stays as training needs it.
 # Tests that read reference data are skipped unless BERT_RECIPE_TEST_DATA names its folder.
 set -euo pipefail
 source "$(dirname -- "$(readlink -f -- "$0")")/lib/common.sh"

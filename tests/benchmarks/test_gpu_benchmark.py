@@ -35,6 +35,7 @@ def run(folder, output, *flags):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_every_part_gives_figures(packed, tmp_path):
     result, parts = run(packed, tmp_path, "--device=cpu", f"--peer_python={peer_environments.pytorch()}")
     assert result.returncode == 0, result.stdout

@@ -76,7 +76,7 @@ def test_a_folder_that_transformers_extended_and_saved_equals_it(tmp_path):
     [
         "google-bert/bert-base-cased",
         "FacebookAI/roberta-base",
-        "FacebookAI/xlm-roberta-base",
+        pytest.param("FacebookAI/xlm-roberta-base", marks=pytest.mark.slow),
         "answerdotai/ModernBERT-base",
     ],
 )

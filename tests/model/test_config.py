@@ -89,7 +89,8 @@ assert "tensorflow" not in sys.modules
 )
 def test_shipped_modern_sizes(size, layers, hidden, inner):
     sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": inner}
-    expected = config_from_dict({"model_type": "modernbert", "num_attention_heads": hidden // 64, **sizes})
+    others = {"model_type": "modernbert", "num_attention_heads": hidden // 64, "classifier_pooling": "mean"}
+    expected = config_from_dict(sizes | others)
     assert read_config(REPO / f"configs/modern_{size}.json") == expected
 
 

@@ -74,6 +74,7 @@ def trained(all_flags, tmp_path_factory):
 each_architecture = pytest.mark.parametrize("name", TOKENIZERS)
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_same_model(all_flags, trained, tmp_path):
     jobs = {name: {"argv": runs.as_argv(tmp_path / name, **flags)} for name, flags in all_flags.items()}
     assert runs.pretrain_on_ranks(2, tmp_path, jobs)[0] == {name: [None, None] for name in jobs}

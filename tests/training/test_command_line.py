@@ -23,6 +23,7 @@ def parsed(*argv):
     return SimpleNamespace(**PretrainConfig.from_flags(argv).flat())
 
 
+@pytest.mark.slow
 def test_the_demo_learns_on_two_ranks_in_fp16(tmp_path, monkeypatch):
     monkeypatch.delenv(_ONEDNN, raising=False)
     flags = "--use_fp16", "--init_loss_scale=65536", "--num_train_steps=100"

@@ -18,7 +18,7 @@ from tests.training import runs
         ("SIGKILL", "non-zero status"),
         ("raise", "a bug on one rank"),
         ("hang", "made no progress|Lost contact"),
-        ("SIGSTOP", "made no progress|Lost contact"),
+        pytest.param("SIGSTOP", "made no progress|Lost contact", marks=pytest.mark.slow),
     ],
 )
 def test_a_failed_rank_ends_the_job(tmp_path, mishap, message):

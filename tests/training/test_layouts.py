@@ -64,6 +64,7 @@ def test_two_ranks(flags, baseline, tmp_path):
         assert_same_run(tmp_path / name, baseline)
 
 
+@pytest.mark.slow
 def test_uneven_shares_on_three_ranks(flags, baseline, tmp_path):
     """Shares of 2, 3 and 3 differ in their micro-batches. Of a batch of 2, one rank gets nothing."""
     flags = flags | {"use_xla": False, "global_batch_size": 8}

@@ -50,6 +50,7 @@ def test_one_process(tmp_path, precision, caplog):
     assert final["bert/pooler/dense/kernel"].dtype == np.float32
 
 
+@pytest.mark.slow
 def test_three_ranks_in_fp16_stopped_inside_a_window(tmp_path):
     """Three ranks show a change in the order of a sum, which two would hide."""
     flags = runs.toy_run(tmp_path) | FP16 | {"num_accumulation_steps": 3, "pack_sequences": False}
@@ -98,5 +99,6 @@ def test_the_settings_file_repeats_a_run_on_fewer_ranks_and_from_another_folder(
     assert PretrainConfig.from_flags([f"--flagfile={first}/settings.flags"]).output_dir == str(first)
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments(tmp_path):
     assert chaos.survive(kills=2, seed=0, scratch=tmp_path).total() == 2

@@ -203,8 +203,8 @@ def test_a_fresh_model_with_a_plain_vocabulary_fills_masks_in_their_pipeline(tmp
     [
         "answerdotai/ModernBERT-base",
         "FacebookAI/roberta-base",
-        "FacebookAI/xlm-roberta-base",
-        "distilbert/distilbert-base-uncased",
+        pytest.param("FacebookAI/xlm-roberta-base", marks=pytest.mark.slow),
+        pytest.param("distilbert/distilbert-base-uncased", marks=pytest.mark.slow),
     ],
 )
 def test_a_published_model_has_its_own_logits_and_is_exported_unchanged(tmp_path, name, caplog):

@@ -71,7 +71,9 @@ def test_a_real_run_works_in_transformers_and_in_its_pipeline(lamb_run, tmp_path
     ("name", "batches", "figures"),
     [
         (TINY, 0, (3.85309, 0.36308, 0.25666, 0.90229)),
-        ("google-bert/bert-base-uncased", 8, (2.12298, 0.62315, 0.27727, 0.92188)),
+        pytest.param(
+            "google-bert/bert-base-uncased", 8, (2.12298, 0.62315, 0.27727, 0.92188), marks=pytest.mark.slow
+        ),
     ],
 )
 def test_published_weights_give_the_published_figures(shared, tmp_path, name, batches, figures):
