@@ -12,7 +12,7 @@ import bert_recipe
 from benchmarks.elastic import ElasticJob
 from bert_recipe.distributed.world import horovod_environment
 from bert_recipe.training.history import read_history
-from tests import synthetic
+from tests import processes, synthetic
 from tests.training import runs
 
 STEPS = 300
@@ -60,6 +60,24 @@ def test_a_job_that_gains_and_loses_ranks_ends_as_an_unbroken_one(s3, tmp_path, 
     assert runs.tensors(copy)["bert_recipe/examples_drawn"] == 32 * STEPS
     assert list(read_history(url).updates)[-1] == STEPS
     runs.assert_close(copy, unbroken)
+
+
+def test_a_rank_that_leaves_its_group_hangs_up(tmp_path):
+    """Only that tells a rank which waits for it, and not for the dead one, that the group has broken."""
+    program = """
+import psutil
+import horovod.tensorflow as hvd
+
+def connections():
+    return sum(bool(each.raddr) for each in psutil.Process().net_connections())
+
+hvd.init()
+before = connections()
+hvd.shutdown()
+print("held", before > 0, "left", connections())
+"""
+    (tmp_path / "leave.py").write_text(program)
+    assert processes.run(tmp_path / "leave.py", ranks=2).stdout.count("held True left 0") == 2
 
 
 def test_the_two_settings_that_crash_a_regrouping_are_never_both_set(monkeypatch):

@@ -58,6 +58,13 @@ _EVERY_BUILD = (
         r"gloo_iface_(?=;\n.*\n.*\n\n  global_ctx = )",
         "global_context.gloo_iface_",
     ),
+    # A process set's context is never marked as enabled, so shutting down would leave its connections open.
+    # When an elastic rank dies, those who wait for one of its neighbours would then wait until the timeout.
+    Patch(
+        "horovod/common/gloo/gloo_context.cc",
+        r"(?<=GlooContext::Finalize\(\) \{\n)  if \(!enabled_\) \{\n.*\n  \}",
+        "",
+    ),
     # CMake 4 refuses projects that declare less than 3.5.
     Patch("third_party/gloo/CMakeLists.txt", r"(?<=VERSION )2\.8\.12", "3.13"),
     # The bundled span assigns to this member, which GCC 14 refuses even in a template that is never used.
