@@ -67,6 +67,11 @@ def limited_to_avx2() -> Iterator[None]:
             library, source = f"{folder}/hide.so", Path(__file__).with_name("hide_avx512.c")
             subprocess.run(["cc", "-O1", "-shared", "-fPIC", "-o", library, source], check=True)
             os.environ["LD_PRELOAD"] = f"{library} {os.environ.get('LD_PRELOAD', '')}"
+            # torch.compile calls g++, whose own fault handler would take the trapped CPUID for a crash.
+            compiler = Path(folder, "g++")
+            compiler.write_text('#!/bin/sh\nunset LD_PRELOAD\nexec g++ "$@"\n')
+            compiler.chmod(0o755)
+            os.environ.update(CXX=str(compiler), TORCHINDUCTOR_CPP_MARCH="x86-64-v3")
         yield
 
 

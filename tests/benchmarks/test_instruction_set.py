@@ -1,3 +1,5 @@
+import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -12,4 +14,5 @@ from benchmarks.timing import instruction_set, limited_to_avx2
 def test_avx512_is_hidden_from_new_processes():
     with limited_to_avx2():
         assert instruction_set() == "AVX2"
+        subprocess.run([os.environ["CXX"], "-march=native", "-E", "-xc++", os.devnull], check=True)
     assert instruction_set() == "AVX-512"
