@@ -40,7 +40,7 @@ class Trial(NamedTuple):
 
 ABLATIONS = {
     "no_window": "--window_ramp=off",
-    "adam": "--optimizer_type=adam",
+    "adam": "--optimizer_type=adam --learning_rate=2.5e-3",
     "no_bias": "--nofrequency_bias",
     "mask_15": "--masked_lm_prob=0.15",
     "bert": "--bert_config_file=tiny --noneighbour_init",
@@ -55,7 +55,7 @@ TRIALS = {
     **{name: Trial("modern", flags) for name, flags in ABLATIONS.items()},
     **{
         f"adam_{rate}": Trial("modern", f"--optimizer_type=adam --learning_rate={rate}")
-        for rate in ("2.5e-3", "1e-2")
+        for rate in ("1.25e-3", "5e-3", "1e-2")
     },
     **{f"{name}_long": Trial("modern", flags, LONG) for name, flags in ABLATIONS.items()},
     # Without pairs, classic reads the same store, and spends nothing on a task that is not judged.
