@@ -8,6 +8,7 @@ for the verdict alone: its command gets the export's folder in place of {}, and 
 """
 
 import argparse
+import itertools
 import json
 import os
 import shlex
@@ -38,33 +39,37 @@ class Trial(NamedTuple):
     size: str = "tiny"
 
 
-ABLATIONS = {
-    "no_window": "--window_ramp=off",
-    "adam": "--optimizer_type=adam --learning_rate=2.5e-3",
-    "no_bias": "--nofrequency_bias",
-    "mask_15": "--masked_lm_prob=0.15",
-    "bert": "--bert_config_file=tiny --noneighbour_init",
-    "bert_neighbours": "--bert_config_file=tiny",
-}
-TRIALS = {
-    "modern": Trial("modern"),
-    **{f"modern_seed_{seed}": Trial("modern", f"--seed={seed}") for seed in (1, 2)},
-    "modern_long": Trial("modern", tokens=LONG),
-    "modern_mini": Trial("modern", size="mini"),
-    **{precision: Trial("modern", f"--use_{precision}") for precision in ("fp16", "bf16")},
-    **{name: Trial("modern", flags) for name, flags in ABLATIONS.items()},
-    **{
-        f"adam_{rate}": Trial("modern", f"--optimizer_type=adam --learning_rate={rate}")
-        for rate in ("1.25e-3", "5e-3", "1e-2")
-    },
-    **{f"{name}_long": Trial("modern", flags, LONG) for name, flags in ABLATIONS.items()},
+def classic(rate: str, size: str = "tiny") -> Trial:
     # Without pairs, classic reads the same store, and spends nothing on a task that is not judged.
+    return Trial("classic", f"--nonext_sentence --learning_rate={rate}", size=size)
+
+
+def with_adam(rate: str) -> Trial:
+    return Trial("modern", f"--optimizer_type=adam --learning_rate={rate}")
+
+
+ABLATIONS = {
+    "no_window": Trial("modern", "--window_ramp=off"),
+    "adam": with_adam("2.5e-3"),
+    "no_bias": Trial("modern", "--nofrequency_bias"),
+    "mask_15": Trial("modern", "--masked_lm_prob=0.15"),
+    "bert": Trial("modern", "--bert_config_file=tiny --noneighbour_init"),
+    "bert_neighbours": Trial("modern", "--bert_config_file=tiny"),
+}
+COMPARED = {"modern": Trial("modern"), **ABLATIONS, "classic": classic("1e-2")}  # Each at every budget.
+BUDGETS = {"": SHORT, "_long": LONG}  # By the ending of a trial's name.
+TRIALS = {
     **{
-        f"classic_{rate}": Trial("classic", f"--nonext_sentence --learning_rate={rate}")
-        for rate in ("5e-3", "1e-2", "2e-2")
+        name + ending: trial._replace(tokens=tokens)
+        for ending, tokens in BUDGETS.items()
+        for name, trial in COMPARED.items()
     },
-    "classic_long": Trial("classic", "--nonext_sentence --learning_rate=1e-2", LONG),
-    "classic_mini": Trial("classic", "--nonext_sentence", size="mini"),
+    **{f"modern_seed_{seed}": Trial("modern", f"--seed={seed}") for seed in (1, 2)},
+    **{precision: Trial("modern", f"--use_{precision}") for precision in ("fp16", "bf16")},
+    **{f"adam_{rate}": with_adam(rate) for rate in ("1.25e-3", "5e-3", "1e-2")},
+    **{f"classic_{rate}": classic(rate) for rate in ("5e-3", "2e-2")},
+    "modern_mini": Trial("modern", size="mini"),
+    **{f"classic_mini_{rate}": classic(rate, "mini") for rate in ("2.5e-3", "5e-3", "1e-2")},
 }
 Results = dict[str, dict[str, Any]]
 
@@ -113,18 +118,31 @@ def verdicts(results: Results) -> Iterator[Figure]:
         yield Figure(f"{precision}: distance from float32", abs(loss[precision] - loss["modern"]), most=0.05)
 
 
+def shares_of_gain(results: Results) -> dict[str, float]:
+    """How much of modern's lead over classic each ablation gives back, at its own budget and the same seed."""
+    loss = {name: result["judged"] for name, result in results.items()}
+    shares = {}
+    for name, ending in itertools.product(ABLATIONS, BUDGETS):
+        ablated, best, worst = name + ending, "modern" + ending, "classic" + ending
+        if {ablated, best, worst} <= loss.keys():
+            shares[ablated] = (loss[ablated] - loss[best]) / (loss[worst] - loss[best])
+    return shares
+
+
 def plot(results: Results, path: Path) -> None:
-    figure = matplotlib.figure.Figure(figsize=(11, 4), layout="constrained")
-    by_tokens, by_time = figure.subplots(1, 2, sharey=True)
-    for name, result in results.items():
-        if "_seed" not in name:
-            tokens, losses = np.array(result["tokens"]), result["held_out"]
-            style = "--" if name.startswith("classic") else "-"
-            by_tokens.plot(tokens, losses, style, label=name)
-            by_time.plot(tokens / tokens[-1] * result["cpu_seconds"], losses, style)
-    by_tokens.set(xscale="log", xlabel="tokens", ylabel="held-out loss")
-    by_time.set(xscale="log", xlabel="CPU-seconds, with start-up spread over the run")
-    figure.legend(loc="outside right center", frameon=False)
+    figure = matplotlib.figure.Figure(figsize=(11, 7), layout="constrained")
+    rows = figure.subplots(len(BUDGETS), 2, sharey=True)
+    legend = {}
+    for (ending, budget), (by_tokens, by_time) in zip(BUDGETS.items(), rows, strict=True):
+        for index, name in enumerate(COMPARED):
+            if result := results.get(name + ending):
+                tokens, losses = np.array(result["tokens"]), result["held_out"]
+                style = {"color": f"C{index}", "linewidth": 1.2 if name in ABLATIONS else 3}
+                (legend[name],) = by_tokens.plot(tokens / 1e6, losses, **style)
+                by_time.plot(tokens / tokens[-1] * result["cpu_seconds"], losses, **style)
+        by_tokens.set(xlabel="million tokens", ylabel=f"held-out loss, budget of {budget / 1e6:g} million")
+        by_time.set(xlabel="CPU-seconds, with start-up spread over the run")
+    figure.legend(legend.values(), legend.keys(), loc="outside right center", frameon=False)
     figure.savefig(path, dpi=80)
 
 
@@ -150,9 +168,11 @@ def main() -> None:
             fine_tune(files[name].parent, options.sst2_dir)
     results = {name: json.loads(path.read_text()) for name, path in files.items() if path.exists()}
     plot(results, options.output_dir / "quality.png")
-    print(f"{'trial':<16}{'held-out':>9}{'judged':>9}{'CPU-seconds':>13}  SST-2")
+    shares = {name: f"{share:.0%}" for name, share in shares_of_gain(results).items()}
+    print(f"{'trial':<22}{'held-out':>9}{'judged':>9}{'CPU-seconds':>13}{'share of gain':>15}  SST-2")
     for name, one in results.items():
-        row = f"{name:<16}{one['held_out'][-1]:>9.3f}{one['judged']:>9.3f}{one['cpu_seconds']:>13.0f} "
+        row = f"{name:<22}{one['held_out'][-1]:>9.3f}{one['judged']:>9.3f}{one['cpu_seconds']:>13.0f}"
+        row += f"{shares.get(name, ''):>15} "
         print(row, *(f"{accuracy:.3f}" for accuracy in one.get("sst2", ())))
     figures = list(verdicts(results))
     print(*figures, sep="\n")
