@@ -119,7 +119,7 @@ def verdicts(results: Results) -> Iterator[Figure]:
 
 
 def shares_of_gain(results: Results) -> dict[str, float]:
-    """How much of modern's lead over classic each ablation gives back, at its own budget and the same seed."""
+    """How much of modern's lead over classic each ablation gives back, at the same budget and seed."""
     loss = {name: result["judged"] for name, result in results.items()}
     shares = {}
     for name, ending in itertools.product(ABLATIONS, BUDGETS):

@@ -1,3 +1,4 @@
+import matplotlib.figure
 import pytest
 
 from benchmarks import quality
@@ -18,4 +19,17 @@ def test_there_is_no_share_without_the_baseline_of_that_budget():
 
 def test_one_bad_seed_misses_the_target_though_the_mean_meets_it():
     mean, worst = quality.verdicts(judged(modern=3.9, modern_seed_1=4.0, modern_seed_2=4.25))
-    assert mean.holds and not worst.holds
+    assert mean.holds
+    assert not worst.holds
+
+
+def test_each_budget_is_drawn_in_a_row_of_its_own(monkeypatch, tmp_path):
+    drawn = []
+    monkeypatch.setattr(matplotlib.figure.Figure, "savefig", lambda figure, *_, **__: drawn.append(figure))
+    results = {
+        "modern": {"tokens": [1e6, 2e6], "held_out": [5, 4], "cpu_seconds": 200},
+        "modern_long": {"tokens": [5e6, 20e6], "held_out": [4, 3], "cpu_seconds": 1600},
+    }
+    quality.plot(results, tmp_path / "quality.png")
+    curves = [[line.get_xdata().tolist() for line in axes.lines] for axes in drawn[0].axes]
+    assert curves == [[[1, 2]], [[100, 200]], [[5, 20]], [[400, 1600]]]
