@@ -2,9 +2,10 @@
 
     python -m benchmarks.quality --text=FILES --vocab_file=FILE --judge="COMMAND" --output_dir=DIR [TRIAL ...]
 
-Each trial is one `bert-recipe train`. A finished one is not run again, so trials may be added to a folder, or
-run side by side. Choose between settings by the held-out loss, which is on a part of `--text`. The judge is
-for the verdict alone: its command gets the export's folder in place of {}, and prints a loss first.
+Each trial is one `bert-recipe train`. A finished one is not run again, so trials with the same text,
+vocabulary and judge may be added to a folder, or run side by side. Choose between settings by the held-out
+loss, which is on a part of `--text`. The judge is for the verdict alone: its command gets the export's folder
+in place of {}, and prints a loss first.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from benchmarks.training import Figure
 from bert_recipe.training.history import read_history
 
 SHORT, LONG = 2_500_000, 25_000_000
+_INPUTS = ("text", "vocab_file", "judge")
 _TOKENS_PER_UPDATE, _EVALUATIONS = 4096, 5
 _SST2_RATE = 1e-3  # The best for both recipes' tiny models, on sentences held out of SST-2's training set.
 
@@ -74,6 +76,24 @@ TRIALS = {
 Results = dict[str, dict[str, Any]]
 
 
+def settings(trial: Trial, options: argparse.Namespace) -> dict[str, Any]:
+    return trial._asdict() | {name: getattr(options, name) for name in _INPUTS}
+
+
+def finished(options: argparse.Namespace) -> Results:
+    """The folder's results. Those of other settings are refused, since they would be compared with these."""
+    results = {}
+    for name, trial in TRIALS.items():
+        if (path := options.output_dir / name / "result.json").exists():
+            results[name] = json.loads(path.read_text())
+            stored = results[name].get("settings", {})
+            if changed := [
+                key for key, value in settings(trial, options).items() if stored.get(key) != value
+            ]:
+                sys.exit(f"{path} differs in {', '.join(changed)}. Remove it, or give another --output_dir.")
+    return results
+
+
 def run(trial: Trial, folder: Path, options: argparse.Namespace) -> None:
     shutil.rmtree(folder, ignore_errors=True)  # A resumed run's CPU time would be too low.
     command = [sys.executable, "-m", "bert_recipe", "train", f"--output_dir={folder}"]
@@ -88,6 +108,7 @@ def run(trial: Trial, folder: Path, options: argparse.Namespace) -> None:
     (steps, losses), (logged, tokens) = history.held_out("masked_lm_loss"), history.training("tokens")
     judge = [word.replace("{}", str(folder / "model")) for word in shlex.split(options.judge)]
     result = {
+        "settings": settings(trial, options),
         "tokens": np.interp(steps, [0, *logged], [0, *tokens]).tolist(),
         "held_out": losses,
         "cpu_seconds": seconds,
@@ -150,8 +171,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    for flag in ("--text", "--vocab_file", "--judge"):
-        parser.add_argument(flag, required=True)
+    for name in _INPUTS:
+        parser.add_argument(f"--{name}", required=True)
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument(
         "--sst2_dir", help="GLUE's SST-2, to fine-tune each trial's model on, with three seeds"
@@ -160,13 +181,12 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.trials) - TRIALS.keys():
         parser.error(f"there is no trial {', '.join(sorted(unknown))}")
-    files = {name: options.output_dir / name / "result.json" for name in TRIALS}
     for name in options.trials:
-        if not files[name].exists():
-            run(TRIALS[name], files[name].parent, options)
+        if name not in finished(options):
+            run(TRIALS[name], options.output_dir / name, options)
         if options.sst2_dir:
-            fine_tune(files[name].parent, options.sst2_dir)
-    results = {name: json.loads(path.read_text()) for name, path in files.items() if path.exists()}
+            fine_tune(options.output_dir / name, options.sst2_dir)
+    results = finished(options)
     plot(results, options.output_dir / "quality.png")
     shares = {name: f"{share:.0%}" for name, share in shares_of_gain(results).items()}
     print(f"{'trial':<22}{'held-out':>9}{'judged':>9}{'CPU-seconds':>13}{'share of gain':>15}  SST-2")

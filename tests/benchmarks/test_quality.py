@@ -1,3 +1,6 @@
+import argparse
+import json
+
 import matplotlib.figure
 import pytest
 
@@ -33,3 +36,30 @@ def test_each_budget_is_drawn_in_a_row_of_its_own(monkeypatch, tmp_path):
     quality.plot(results, tmp_path / "quality.png")
     curves = [[line.get_xdata().tolist() for line in axes.lines] for axes in drawn[0].axes]
     assert curves == [[[1, 2]], [[100, 200]], [[5, 20]], [[400, 1600]]]
+
+
+@pytest.fixture
+def options(tmp_path):
+    """Those of a folder in which the trial `adam` has finished."""
+    options = argparse.Namespace(text="wiki", vocab_file="vocab.txt", judge="score {}", output_dir=tmp_path)
+    result = {"settings": quality.settings(quality.TRIALS["adam"], options), "judged": 4.5}
+    (tmp_path / "adam").mkdir()
+    (tmp_path / "adam" / "result.json").write_text(json.dumps(result))
+    return options
+
+
+def test_a_trial_with_the_same_settings_is_finished(options):
+    assert {name: result["judged"] for name, result in quality.finished(options).items()} == {"adam": 4.5}
+
+
+@pytest.mark.parametrize("name", ["text", "vocab_file", "judge"])
+def test_a_result_of_another_input_is_refused(options, name):
+    setattr(options, name, "another")
+    with pytest.raises(SystemExit, match=rf"differs in {name}\."):
+        quality.finished(options)
+
+
+def test_a_result_of_a_trial_that_has_since_changed_is_refused(options, monkeypatch):
+    monkeypatch.setitem(quality.TRIALS, "adam", quality.with_adam("1"))
+    with pytest.raises(SystemExit, match=r"differs in flags\."):
+        quality.finished(options)
