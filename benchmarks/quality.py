@@ -69,6 +69,10 @@ TRIALS = {
     **{f"modern_seed_{seed}": Trial("modern", f"--seed={seed}") for seed in (1, 2)},
     **{precision: Trial("modern", f"--use_{precision}") for precision in ("fp16", "bf16")},
     **{f"adam_{rate}": with_adam(rate) for rate in ("1.25e-3", "5e-3", "1e-2")},
+    "adam_5e-3_long": with_adam("5e-3")._replace(tokens=LONG),
+    # Muon's updates cost more, so a tenth more tokens gives Adam the same CPU time.
+    "adam_same_time": ABLATIONS["adam"]._replace(tokens=SHORT * 11 // 10),
+    "adam_same_time_long": ABLATIONS["adam"]._replace(tokens=LONG * 11 // 10),
     **{f"classic_{rate}": classic(rate) for rate in ("5e-3", "2e-2")},
     "modern_mini": Trial("modern", size="mini"),
     **{f"classic_mini_{rate}": classic(rate, "mini") for rate in ("2.5e-3", "5e-3", "1e-2")},
