@@ -50,6 +50,11 @@ def with_adam(rate: str) -> Trial:
     return Trial("modern", f"--optimizer_type=adam --learning_rate={rate}")
 
 
+def with_low_decay(trial: Trial) -> Trial:
+    """At the large budget, with the small one's weight decay."""
+    return trial._replace(flags=f"{trial.flags} --weight_decay_rate=0.01", tokens=LONG)
+
+
 ABLATIONS = {
     "no_window": Trial("modern", "--window_ramp=off"),
     "adam": with_adam("2.5e-3"),
@@ -69,7 +74,9 @@ TRIALS = {
     **{f"modern_seed_{seed}": Trial("modern", f"--seed={seed}") for seed in (1, 2)},
     **{precision: Trial("modern", f"--use_{precision}") for precision in ("fp16", "bf16")},
     **{f"adam_{rate}": with_adam(rate) for rate in ("1.25e-3", "5e-3", "1e-2")},
-    "adam_5e-3_long": with_adam("5e-3")._replace(tokens=LONG),
+    "modern_low_decay_long": with_low_decay(COMPARED["modern"]),
+    "adam_low_decay_long": with_low_decay(ABLATIONS["adam"]),
+    "adam_5e-3_low_decay_long": with_low_decay(with_adam("5e-3")),
     # Muon's updates cost more, so a tenth more tokens gives Adam the same CPU time.
     "adam_same_time": ABLATIONS["adam"]._replace(tokens=SHORT * 11 // 10),
     "adam_same_time_long": ABLATIONS["adam"]._replace(tokens=LONG * 11 // 10),
@@ -193,9 +200,9 @@ def main() -> None:
     results = finished(options)
     plot(results, options.output_dir / "quality.png")
     shares = {name: f"{share:.0%}" for name, share in shares_of_gain(results).items()}
-    print(f"{'trial':<22}{'held-out':>9}{'judged':>9}{'CPU-seconds':>13}{'share of gain':>15}  SST-2")
+    print(f"{'trial':<26}{'held-out':>9}{'judged':>9}{'CPU-seconds':>13}{'share of gain':>15}  SST-2")
     for name, one in results.items():
-        row = f"{name:<22}{one['held_out'][-1]:>9.3f}{one['judged']:>9.3f}{one['cpu_seconds']:>13.0f}"
+        row = f"{name:<26}{one['held_out'][-1]:>9.3f}{one['judged']:>9.3f}{one['cpu_seconds']:>13.0f}"
         row += f"{shares.get(name, ''):>15} "
         print(row, *(f"{accuracy:.3f}" for accuracy in one.get("sst2", ())))
     figures = list(verdicts(results))

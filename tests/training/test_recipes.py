@@ -27,6 +27,13 @@ def test_each_size_has_a_plan(size):
     assert 0 <= config.schedule.num_train_tokens - 128 * plan.examples < 128 * plan.global_batch_size
 
 
+@pytest.mark.parametrize(("tokens", "batch", "decay"), [(9_999_999, 16, 0.01), (10_000_000, 32, 0.1)])
+def test_a_budget_takes_the_rows_that_it_reaches(tokens, batch, decay):
+    flags = modern(f"--num_train_tokens={tokens}")
+    assert (flags["global_batch_size"], flags["weight_decay_rate"]) == (batch, decay)
+    assert flags["learning_rate"] == modern()["learning_rate"]
+
+
 def test_a_flag_overrules_the_recipe_and_what_follows_from_it():
     flags = modern("--optimizer_type=lamb", "--schedule=cosine", "--num_train_steps=7", "--window_ramp=off")
     assert (flags["optimizer_type"], flags["num_train_steps"], flags["masked_lm_prob"]) == ("lamb", 7, 0.3)
