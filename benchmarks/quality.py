@@ -71,7 +71,11 @@ TRIALS = {
         for ending, tokens in BUDGETS.items()
         for name, trial in COMPARED.items()
     },
-    **{f"modern_seed_{seed}": Trial("modern", f"--seed={seed}") for seed in (1, 2)},
+    **{
+        f"{name}_seed_{seed}": Trial("modern", f"{COMPARED[name].flags} --seed={seed}".strip())
+        for name in ("modern", "no_window")  # Without the ramp, one run says too little.
+        for seed in (1, 2)
+    },
     **{precision: Trial("modern", f"--use_{precision}") for precision in ("fp16", "bf16")},
     **{f"adam_{rate}": with_adam(rate) for rate in ("1.25e-3", "5e-3", "1e-2")},
     "modern_low_decay_long": with_low_decay(COMPARED["modern"]),
@@ -199,7 +203,7 @@ def main() -> None:
             fine_tune(options.output_dir / name, options.sst2_dir)
     results = finished(options)
     plot(results, options.output_dir / "quality.png")
-    shares = {name: f"{share:.0%}" for name, share in shares_of_gain(results).items()}
+    shares = {name: f"{round(100 * share)}%" for name, share in shares_of_gain(results).items()}
     print(f"{'trial':<26}{'held-out':>9}{'judged':>9}{'CPU-seconds':>13}{'share of gain':>15}  SST-2")
     for name, one in results.items():
         row = f"{name:<26}{one['held_out'][-1]:>9.3f}{one['judged']:>9.3f}{one['cpu_seconds']:>13.0f}"
