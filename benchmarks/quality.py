@@ -203,7 +203,7 @@ def main() -> None:
             fine_tune(options.output_dir / name, options.sst2_dir)
     results = finished(options)
     plot(results, options.output_dir / "quality.png")
-    shares = {name: f"{round(100 * share)}%" for name, share in shares_of_gain(results).items()}
+    shares = {name: f"{share:z.0%}" for name, share in shares_of_gain(results).items()}
     print(f"{'trial':<26}{'held-out':>9}{'judged':>9}{'CPU-seconds':>13}{'share of gain':>15}  SST-2")
     for name, one in results.items():
         row = f"{name:<26}{one['held_out'][-1]:>9.3f}{one['judged']:>9.3f}{one['cpu_seconds']:>13.0f}"
